@@ -1,0 +1,43 @@
+"""A reply while it is being sampled. Every engine ends replies by this one rule."""
+
+import numpy as np
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from actors.engines.protocol import Completion, Request
+
+
+class Draft:
+    def __init__(self, request: Request, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
+        self._max_tokens, self._tokenizer, self._end_ids = request.max_tokens, tokenizer, end_ids
+        self._stops = list(request.stop_after)
+        self._decoder = DecodeStream(skip_special_tokens=False)
+        self._unmatched = ""
+        self._stopped = False
+        self._ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._versions: list[int] = []
+
+    def add(self, token: int, logprob: float, version: int) -> bool:
+        """Whether the reply is complete with this token."""
+        self._ids.append(token)
+        self._logprobs.append(logprob)
+        self._versions.append(version)
+        self._stopped = token in self._end_ids or (bool(self._stops) and self._completes_stops(token))
+        return self._stopped or len(self._ids) >= self._max_tokens
+
+    def _completes_stops(self, token: int) -> bool:
+        self._unmatched += self._decoder.step(self._tokenizer, token) or ""
+        while self._stops and self._stops[0] in self._unmatched:
+            self._unmatched = self._unmatched.partition(self._stops.pop(0))[2]
+        if self._stops:
+            self._unmatched = self._unmatched[-len(self._stops[0]) :]
+        return not self._stops
+
+    def completion(self) -> Completion:
+        return Completion(
+            np.array(self._ids, np.int32),
+            np.array(self._logprobs, np.float32),
+            np.array(self._versions, np.int32),
+            truncated=not self._stopped,
+        )

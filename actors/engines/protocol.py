@@ -1,0 +1,61 @@
+"""What every engine provides. Token ids go in and come out; text never does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actors.records import WeightBucket
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    """A model's tokenizer in a form that env workers can use without importing torch."""
+
+    tokenizer_json: str
+    chat_template: str
+    end_ids: frozenset[int]
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+    """Variables of the template, such as `bos_token`."""
+    context_length: int = 1 << 30
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Request:
+    """Temperature is the only sampling setting, because the learner must reproduce each token's probability."""
+
+    prompt_ids: NDArray[np.int32]
+    max_tokens: int
+    temperature: float = 1.0
+    """0 is greedy, with log-probabilities at temperature 1."""
+    stop_after: tuple[str, ...] = ()
+    """The reply ends with the token that completes the last of these, once all have appeared in order."""
+    seed: int = 0
+    cache_version: int = 0
+    """Requests share cached prefixes only if this is equal, so a new group never reads older weights' cache."""
+    turn: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Completion:
+    token_ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    versions: NDArray[np.int32]
+    truncated: bool
+    """Whether `max_tokens` ended it."""
+
+
+class Engine(Protocol):
+    """Constructed with `EngineSpec`."""
+
+    async def start(self) -> Vocabulary: ...
+
+    async def generate(self, request: Request) -> Completion:
+        """Cancelling the call aborts the request."""
+
+    async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
+        """Requests in flight go on with the new weights, from their next token."""
+
+    async def close(self) -> None: ...

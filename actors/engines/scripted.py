@@ -1,0 +1,54 @@
+"""An engine with no model, for tests and load. It replies from `engine.script`, one byte a token."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from actors.engines.draft import Draft
+from actors.engines.protocol import Completion, Request, Vocabulary
+from actors.engines.settings import EngineSpec
+from actors.records import WeightBucket
+
+_START, _END = "<|im_start|>", "<|im_end|>"
+_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def byte_vocabulary() -> Vocabulary:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([_START, _END])
+    return Vocabulary(tokenizer.to_str(), _TEMPLATE, frozenset({len(alphabet) + 1}), {"eos_token": _END})
+
+
+class ScriptedEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._script, self._latency = spec.settings.script or [""], spec.settings.latency
+        self._vocabulary = byte_vocabulary()
+        self._tokenizer = Tokenizer.from_str(self._vocabulary.tokenizer_json)
+        self._version = 0
+
+    async def start(self) -> Vocabulary:
+        return self._vocabulary
+
+    async def generate(self, request: Request) -> Completion:
+        await asyncio.sleep(self._latency)
+        entry = self._script[min(request.turn, len(self._script) - 1)]
+        text = entry if isinstance(entry, str) else random.Random(request.seed).choice(entry)
+        draft = Draft(request, self._tokenizer, self._vocabulary.end_ids)
+        for token in self._tokenizer.encode(text + _END).ids:
+            if draft.add(token, 0.0, self._version):
+                break
+        return draft.completion()
+
+    async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
+        self._version = version
+
+    async def close(self) -> None:
+        """It holds nothing."""

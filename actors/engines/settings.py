@@ -1,0 +1,47 @@
+"""The `engine` section."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from actors.modeling.settings import Hardware, ModelSettings
+from actors.plugins import check_name
+from actors.settings import Delay, Duration, Settings, Size
+
+ENGINES = {
+    "vllm": "actors.engines.vllm:VllmEngine",
+    "transformers": "actors.engines.transformers:TransformersEngine",
+    "scripted": "actors.engines.scripted:ScriptedEngine",
+}
+
+
+class EngineSettings(Settings):
+    kind: Annotated[str, AfterValidator(lambda name: check_name(name, ENGINES))] = Field(
+        "auto",
+        description="`vllm`, `transformers`, `scripted` or `package.module:Name`. "
+        "`auto` is `vllm` on GPUs and `transformers` otherwise.",
+    )
+    count: int = Field(1, ge=1, description="Engine actors. Each takes one GPU where there are GPUs.")
+    max_requests: int = Field(256, ge=1, description="Requests that one engine works on at a time.")
+    cache: Size = Field(2 << 30, description="Memory for keys and values, except for vLLM on a GPU.")
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="vLLM's share of its GPU's memory.")
+    timeout: Duration = Field(
+        "10m", description="An engine that is silent, or loads weights, for this long is given up."
+    )
+    script: list[str | Annotated[list[str], Field(min_length=1)]] = Field(
+        [], description="For `scripted`: the reply at each turn, or a list to draw it from. The last one repeats."
+    )
+    latency: Delay = Field(0, description="For `scripted`: the time that a reply takes.")
+    options: dict[str, Any] = Field(
+        {}, description="Further arguments of vLLM's `AsyncEngineArgs`, or of your own engine."
+    )
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    settings: EngineSettings
+    model: ModelSettings
+    hardware: Hardware
+    max_tokens: int
+    """The longest conversation that it will be sent."""

@@ -1,0 +1,103 @@
+"""The engine for machines without a GPU. The model runs on one thread of its own, which `Batcher` drives."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+from actors.engines.batcher import Batcher, Job
+from actors.engines.draft import Draft
+from actors.engines.protocol import Completion, Request, Vocabulary
+from actors.engines.settings import EngineSpec
+from actors.engines.vocabulary import load_vocabulary
+from actors.errors import BadInputError, EngineLostError
+from actors.modeling.attention import has_plain_attention
+from actors.modeling.loading import load_config, load_model
+from actors.modeling.weights import tensors_in
+from actors.records import WeightBucket
+
+T = TypeVar("T")
+
+
+class TransformersEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+        self._replies: dict[Job, asyncio.Future[Completion]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+        self._failure: Exception | None = None
+        self._version = 0
+
+    async def _on_model_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def start(self) -> Vocabulary:
+        return await self._on_model_thread(self._load)
+
+    def _load(self) -> Vocabulary:
+        spec = self._spec
+        if not has_plain_attention(load_config(spec.model)):
+            raise BadInputError(
+                f"engine.kind: the transformers engine runs models with plain attention only, which {spec.model.name} "
+                "is not. Use vllm."
+            )
+        self._vocabulary = load_vocabulary(spec.model)
+        self._tokenizer = Tokenizer.from_str(self._vocabulary.tokenizer_json)
+        self._model = load_model(spec.model, spec.hardware).requires_grad_(False)
+        self._batcher = Batcher(self._model, spec.settings.cache, spec.settings.max_requests)
+        longest = min(spec.max_tokens, self._vocabulary.context_length)
+        if self._batcher.capacity < longest:
+            raise BadInputError(
+                f"engine.cache holds {self._batcher.capacity} tokens of this model, but one episode may have {longest}. "
+                "Raise it, or lower rollout.max_tokens."
+            )
+        return self._vocabulary
+
+    async def generate(self, request: Request) -> Completion:
+        if self._failure:
+            raise EngineLostError(repr(self._failure))
+        draft = Draft(request, self._tokenizer, self._vocabulary.end_ids)
+        job = Job(request, draft, np.random.default_rng(request.seed))
+        self._replies[job] = reply = asyncio.get_running_loop().create_future()
+        self._thread.submit(self._batcher.add, job)
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_until_idle())
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            self._thread.submit(self._batcher.remove, job)
+            raise
+        finally:
+            self._replies.pop(job, None)
+
+    async def _step_until_idle(self) -> None:
+        try:
+            while self._replies:
+                for job in await self._on_model_thread(self._step):
+                    if (reply := self._replies.pop(job, None)) and not reply.done():
+                        reply.set_result(job.draft.completion())
+        except Exception as error:
+            self._failure = error
+            for reply in self._replies.values():
+                if not reply.done():
+                    reply.set_exception(EngineLostError(repr(error)))
+
+    def _step(self) -> list[Job]:
+        return [] if self._batcher.idle else self._batcher.step(self._version)
+
+    async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
+        @torch.no_grad()
+        def load() -> None:
+            for name, tensor in tensors_in(buckets):
+                self._model.get_parameter(name).copy_(tensor)
+            self._version = version
+
+        await self._on_model_thread(load)
+
+    async def close(self) -> None:
+        if self._stepping:
+            self._stepping.cancel()

@@ -1,0 +1,119 @@
+"""vLLM's `AsyncLLM` as an engine."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+from actors.engines.draft import Draft
+from actors.engines.protocol import Completion, Request, Vocabulary
+from actors.engines.settings import EngineSpec
+from actors.engines.vocabulary import load_vocabulary
+from actors.errors import EngineLostError
+from actors.modeling.weights import tensors_in
+from actors.records import WeightBucket
+
+
+class WeightLoader:
+    """Mixed into vLLM's worker, which is another process."""
+
+    def load_weight_files(self: Any, paths: list[str]) -> None:
+        self.reload_weights(weights_iterator=(item for path in paths for item in load_file(path).items()))
+        # On a CPU the output head computes with a packed copy. If it is tied, the reload does not pack it again.
+        if self.device.type == "cpu":
+            model = self.model_runner.get_model()
+            head = getattr(model, "language_model", model).lm_head
+            if self.model_config.hf_text_config.tie_word_embeddings:
+                head.quant_method.process_weights_after_loading(head)
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        self._ids = itertools.count()
+        self._version = 0
+        self._llm: Any = None
+
+    async def start(self) -> Vocabulary:
+        spec = self._spec
+        self._vocabulary = await asyncio.to_thread(load_vocabulary, spec.model)
+        self._tokenizer = Tokenizer.from_str(self._vocabulary.tokenizer_json)
+        # vLLM reads these when it is imported.
+        os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        on_cpu = spec.hardware.device == "cpu"
+        if on_cpu:
+            os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(math.ceil(spec.settings.cache / (1 << 30)))
+            os.environ["OMP_NUM_THREADS"] = str(spec.hardware.threads())
+            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        arguments = {
+            "model": spec.model.name,
+            "revision": spec.model.revision,
+            "dtype": spec.model.dtype_on(spec.hardware),
+            "max_model_len": min(spec.max_tokens, self._vocabulary.context_length),
+            "max_num_seqs": spec.settings.max_requests,
+            "enable_prefix_caching": True,
+            "disable_log_stats": True,
+            **({"enforce_eager": True} if on_cpu else {"gpu_memory_utilization": spec.settings.gpu_memory_utilization}),
+            **spec.settings.options,
+            # Exact tokens rest on these, so the options cannot change them.
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",
+            "logprobs_mode": "processed_logprobs",
+            "worker_extension_cls": f"{__name__}.{WeightLoader.__name__}",
+        }
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+        return self._vocabulary
+
+    async def generate(self, request: Request) -> Completion:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        sampling = SamplingParams(
+            temperature=request.temperature,
+            max_tokens=request.max_tokens,
+            seed=request.seed,
+            logprobs=0,
+            stop_token_ids=sorted(self._vocabulary.end_ids),
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        prompt = {"prompt_token_ids": request.prompt_ids.tolist(), "cache_salt": f"version-{request.cache_version}"}
+        draft = Draft(request, self._tokenizer, self._vocabulary.end_ids)
+        try:
+            # Closing the stream aborts the request.
+            async with contextlib.aclosing(self._llm.generate(prompt, sampling, str(next(self._ids)))) as stream:
+                async for output in stream:
+                    new = output.outputs[0]
+                    for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
+                        if draft.add(token, logprobs[token].logprob, self._version):
+                            return draft.completion()
+        except EngineDeadError as error:
+            raise EngineLostError("vLLM's engine core died") from error
+        raise EngineLostError("vLLM ended a request before its reply was complete")
+
+    async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
+        with tempfile.TemporaryDirectory(prefix="sandloop-weights-") as folder:
+            paths = [f"{folder}/{index}.safetensors" for index in range(len(buckets))]
+            for path, bucket in zip(paths, buckets, strict=True):
+                await asyncio.to_thread(save_file, dict(tensors_in([bucket])), path)
+            # Clearing the cache would recompute every running context. The salt keeps new groups off it instead.
+            await self._llm.pause_generation(mode="keep", clear_cache=False)
+            await self._llm.collective_rpc(WeightLoader.load_weight_files.__name__, args=(paths,))
+        # Every token from before the pause has been delivered by now, so each is labelled with its own weights.
+        self._version = version
+        await self._llm.resume_generation()
+
+    async def close(self) -> None:
+        if self._llm is not None:
+            self._llm.shutdown(timeout=2)

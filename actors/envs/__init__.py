@@ -1,0 +1,1 @@
+"""Environments: what an episode does with its task, sandbox and policy."""

@@ -1,0 +1,1 @@
+"""The code environment: one answer, graded by hidden tests."""

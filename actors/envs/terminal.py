@@ -1,0 +1,122 @@
+"""The terminal environment: the model runs bash commands until it submits, and then hidden tests grade the sandbox.
+
+A task's files are `seeds/` (put in the start folder), `root/` (put at `/`), `setup.sh`, `tests/` and `solution/`.
+"""
+
+import shlex
+import time
+
+from actors.envs.bash_tool import FENCED, SUBMIT_MARKER, TOOLS, commands_in, observation_of, with_shell_state
+from actors.envs.breaker import Breaker
+from actors.envs.protocol import EpisodeSandbox, Generate, Grade
+from actors.envs.settings import DEFAULT_MAX_TURNS, EnvSettings
+from actors.envs.terminal_grader import TEST_SCRIPT, grade
+from actors.errors import EpisodeError, OutOfTokensError, TaskBrokenError
+from actors.records import Need, Outcome, Task, Turn
+from actors.tokens.tool_calls import FENCE_STOP, MalformedCallError
+
+_COMMAND_TIMEOUT = 120.0
+_SET_UP_TIMEOUT = 600.0
+
+
+def _start_folder(task: Task, sandbox: EpisodeSandbox) -> str:
+    return (task.workdir or "/app") if Need.PRIVATE_PATHS in sandbox.provides else "."
+
+
+class TerminalEnvironment:
+    lowest_reward = 0.0
+    highest_reward = 1.0
+
+    def __init__(self, settings: EnvSettings) -> None:
+        self._settings = settings
+
+    async def set_up(self, task: Task, sandbox: EpisodeSandbox) -> None:
+        if TEST_SCRIPT not in task.files:
+            raise TaskBrokenError(f"it has no {TEST_SCRIPT}")
+        private = Need.PRIVATE_PATHS in sandbox.provides
+        seeds = (task.workdir or "/workspace") if private else "."
+        files = {f"{seeds}/{path}": file for path, file in task.files_under("seeds").items()}
+        steps = [f"mkdir -p {shlex.quote(seeds)} && cd {shlex.quote(seeds)} || exit"] if private else []
+        if private and not task.workdir:
+            steps.append("[ -e /app ] || ln -s /workspace /app")
+        # An image already holds what these make.
+        if not (Need.IMAGE in task.needs and Need.IMAGE in sandbox.provides):
+            files |= {f"/{path}": file for path, file in task.files_under("root").items()}
+            if "setup.sh" in task.files:
+                files[".sandloop-setup"] = task.files["setup.sh"]
+                steps = ["exec 9<.sandloop-setup && rm .sandloop-setup || exit", *steps, 'eval "$(cat <&9)"']
+        try:
+            if files:
+                await sandbox.upload(files)
+        except OSError as error:
+            raise TaskBrokenError(f"its files cannot be put in place: {error}") from error
+        if steps:
+            result = await sandbox.run("\n".join(steps), timeout=_SET_UP_TIMEOUT, env=task.variables)
+            if result.exit_code:
+                raise TaskBrokenError(f"set-up exited with {result.exit_code}: {result.text[-1000:].strip()}")
+
+    async def rollout(self, task: Task, sandbox: EpisodeSandbox, generate: Generate) -> Grade:
+        session = _Session(self._settings, task, sandbox)
+        outcome = await session.play(generate)
+        if outcome is not Outcome.SUBMITTED and not self._settings.grade_at_limit:
+            return Grade(self.lowest_reward, outcome)
+        timeout = self._settings.grader_timeout_for(task)
+        return Grade(await grade(task, sandbox, _start_folder(task, sandbox), session.last_output, timeout), outcome)
+
+
+class _Session:
+    """The agent's part of one episode."""
+
+    def __init__(self, settings: EnvSettings, task: Task, sandbox: EpisodeSandbox) -> None:
+        self._settings, self._task, self._sandbox = settings, task, sandbox
+        self._breaker = Breaker(settings.breaker_timeouts)
+        self._seconds_left = task.time_limit or float("inf")
+        self._submitted = False
+        self.last_output = b""
+
+    async def play(self, generate: Generate) -> Outcome:
+        settings = self._settings
+        style = TOOLS if settings.actions == "tools" or (settings.actions == "auto" and generate.has_tools) else FENCED
+        messages = settings.opening_messages(self._task, style.system_prompt)
+        for _ in range(settings.max_turns or self._task.max_turns or DEFAULT_MAX_TURNS):
+            try:
+                reply = await generate(messages, tools=style.tools, stop_after=() if style.tools else FENCE_STOP)
+                messages.append(reply.message)
+                commands = commands_in(reply, style)
+            except OutOfTokensError:
+                return Outcome.TOKEN_LIMIT
+            except MalformedCallError as error:
+                advice = f"{error} {style.how}"
+                self._sandbox.record(Turn(None, advice))
+                if settings.on_malformed_call == "end":
+                    return Outcome.MALFORMED_CALL
+                messages.append({"role": style.observation_role, "content": advice})
+                continue
+            for command in commands:
+                messages.append({"role": style.observation_role, "content": await self._run(command)})
+                if self._submitted:
+                    return Outcome.SUBMITTED
+                if self._seconds_left <= 0:
+                    return Outcome.TIME_LIMIT
+        return Outcome.TURN_LIMIT
+
+    async def _run(self, command: str) -> str:
+        script = with_shell_state(command, _start_folder(self._task, self._sandbox))
+        timeout = self._settings.command_timeout or _COMMAND_TIMEOUT
+        await self._sandbox.ready()  # The wait for it is not the agent's time.
+        started = time.monotonic()
+        try:
+            result = await self._sandbox.run(script, timeout=timeout, env=self._task.variables)
+        except EpisodeError:
+            self._sandbox.record(Turn(command, ""))
+            raise
+        self._seconds_left -= time.monotonic() - started
+        observation = observation_of(result)
+        self._sandbox.record(Turn(command, observation, result.exit_code, result.timed_out))
+        self._breaker.observe(result.timed_out)
+        marker = SUBMIT_MARKER.encode()
+        self._submitted = marker in result.stdout
+        output = result.stdout.replace(marker + b"\n", b"")
+        if output or not self._submitted:
+            self.last_output = output
+        return observation

@@ -1,0 +1,58 @@
+"""Runs a terminal task's hidden tests and reads the reward that they leave."""
+
+import json
+import math
+import shlex
+
+from actors.envs.protocol import EpisodeSandbox
+from actors.errors import GraderTimeoutError, NoRewardError
+from actors.records import File, GraderLog, Task
+
+TEST_SCRIPT = "tests/test.sh"
+_MAX_OUTPUT = 20_000
+
+# The tests' output goes to stderr and the reward files to stdout, which saves a download and keeps the two apart.
+_GRADE = """cd {start} 2>/dev/null
+bash "$SANDLOOP_TESTS/test.sh" >&2
+status=$?
+for name in reward.json reward.txt; do
+  if [ -f "$SANDLOOP_VERIFIER/$name" ]; then echo $name; head -c 10000 "$SANDLOOP_VERIFIER/$name"; break; fi
+done
+exit $status
+"""
+
+
+async def grade(task: Task, sandbox: EpisodeSandbox, start: str, last_output: bytes, timeout: float) -> float:
+    grader = await sandbox.grader()
+    files = {f"{grader.tests_dir}/{path}": file for path, file in task.files_under("tests").items()}
+    output_path = f"{grader.verifier_dir}/last_output"
+    await grader.upload(files | {output_path: File(last_output)})
+    places = {
+        "SANDLOOP_TESTS": grader.tests_dir,
+        "SANDLOOP_VERIFIER": grader.verifier_dir,
+        "SANDLOOP_LAST_OUTPUT": output_path,
+    }
+    script = _GRADE.format(start=shlex.quote(start))
+    result = await grader.run(script, timeout=timeout, env={**task.variables, **places}, max_output=_MAX_OUTPUT)
+    sandbox.record(GraderLog(result.stderr.decode(errors="replace"), result.exit_code))
+    if result.timed_out:
+        raise GraderTimeoutError(f"the tests did not finish in {timeout:g} s")
+    name, _, content = result.stdout.partition(b"\n")
+    if not name:
+        raise NoRewardError("the tests wrote neither reward.txt nor reward.json")
+    return parse_reward(name.decode(errors="replace"), content)
+
+
+def parse_reward(name: str, content: bytes) -> float:
+    """Clamped to 0..1. `reward.json` holds a number, or an object with `reward` or with one entry."""
+    try:
+        value: object = content.decode("utf-8-sig")
+        if name == "reward.json":
+            value = json.loads(content)
+            if isinstance(value, dict):
+                (value,) = [value["reward"]] if "reward" in value else value.values()
+        if isinstance(value, int | float | str) and math.isfinite(reward := float(value)):
+            return min(max(reward, 0.0), 1.0)
+    except (ValueError, OverflowError, RecursionError):
+        pass
+    raise NoRewardError(f"{name} holds no reward: {content[:80]!r}")

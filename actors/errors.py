@@ -1,0 +1,77 @@
+"""Errors are told apart by type, never by their text. Each `EpisodeError` names the outcome that it causes."""
+
+from typing import ClassVar
+
+from actors.records import Outcome
+
+
+class BadInputError(Exception):
+    """The user must change a setting or a file. The message says what, where and how. Exit status 2."""
+
+
+class RunError(Exception):
+    """The run cannot go on, for the reason in the message. Exit status 1."""
+
+
+class ActorLostError(RunError):
+    """A Ray actor died or went silent."""
+
+
+class EpisodeError(Exception):
+    outcome: ClassVar[Outcome] = Outcome.INTERNAL_ERROR
+
+
+class BreakerTrippedError(EpisodeError):
+    outcome = Outcome.BREAKER
+
+
+class GraderTimeoutError(EpisodeError):
+    outcome = Outcome.GRADER_TIMEOUT
+
+
+class NoRewardError(EpisodeError):
+    outcome = Outcome.NO_REWARD
+
+
+class MemoryLimitError(EpisodeError):
+    outcome = Outcome.MEMORY_LIMIT
+
+
+class DiskLimitError(EpisodeError):
+    outcome = Outcome.DISK_LIMIT
+
+
+class KilledSandboxError(EpisodeError):
+    outcome = Outcome.KILLED_SANDBOX
+
+
+class SandboxLostError(EpisodeError):
+    outcome = Outcome.SANDBOX_LOST
+
+
+class HostDiskFullError(EpisodeError):
+    outcome = Outcome.HOST_DISK_FULL
+
+
+class CreateFailedError(EpisodeError):
+    outcome = Outcome.CREATE_FAILED
+
+
+class ServiceFullError(CreateFailedError):
+    """The service has no room now. It is waited for, and spends no retry."""
+
+
+class EngineLostError(EpisodeError):
+    outcome = Outcome.ENGINE_LOST
+
+
+class TaskBrokenError(EpisodeError):
+    """No policy could solve the task: its image or tests are missing, or its set-up fails."""
+
+    outcome = Outcome.TASK_BROKEN
+
+
+class OutOfTokensError(EpisodeError):
+    """The conversation has no room for another reply. An environment may catch this and grade what there is."""
+
+    outcome = Outcome.TOKEN_LIMIT

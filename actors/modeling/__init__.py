@@ -1,0 +1,1 @@
+"""Model code that engines and learners share."""

@@ -1,0 +1,142 @@
+"""One forward pass over a tree of token sequences, in which each token attends to its own ancestors only.
+
+Packing is the case where no sequences share a prefix, and decoding the case where the ancestors are in a cache.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+
+TREE_ATTENTION = "sandloop_tree"
+
+# Architectures in which tokens meet only in softmax attention, with no bias, cap or sink. Tests cover each.
+PLAIN_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "olmo2")
+
+# Short branches share one masked call until its mask has this many cells; past that, the wasted products cost
+# more than another call does.
+_MAX_MASK_CELLS = 1 << 14
+
+
+def has_plain_attention(config: PreTrainedConfig) -> bool:
+    return config.model_type in PLAIN_ARCHITECTURES and getattr(config, "sliding_window", None) is None
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    slots: NDArray[np.int64]
+    """Where the keys of a whole sequence are: cache slots, or without a cache, rows of this pass."""
+    new: int
+    """How many of its last tokens this pass computes. Rows are laid out branch after branch."""
+
+
+class KeyValueCache:
+    def __init__(self, model: PreTrainedModel, size: int) -> None:
+        config = model.config
+        heads = config.num_key_value_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.capacity: int = size // (2 * config.num_hidden_layers * heads * width * model.dtype.itemsize)
+        shape = (config.num_hidden_layers, 2, self.capacity, heads, width)
+        self.layers = torch.empty(shape, dtype=model.dtype, device=model.device)
+
+
+@dataclass(frozen=True, slots=True)
+class _Block:
+    """One call of attention. With no mask, it is one branch, and causal."""
+
+    rows: int
+    keys: torch.Tensor
+    mask: torch.Tensor | None
+
+
+def _blocks(branches: Sequence[Branch], device: torch.device) -> list[_Block]:
+    blocks = []
+    start = 0
+    while start < len(branches):
+        end, rows, keys = start + 1, branches[start].new, branches[start].slots
+        while end < len(branches):
+            joined = np.union1d(keys, branches[end].slots)
+            if (rows + branches[end].new) * len(joined) > _MAX_MASK_CELLS:
+                break
+            end, rows, keys = end + 1, rows + branches[end].new, joined
+        mask = torch.from_numpy(_mask(branches[start:end], keys)).to(device) if end > start + 1 else None
+        blocks.append(_Block(rows, torch.from_numpy(keys).to(device), mask))
+        start = end
+    return blocks
+
+
+def _mask(branches: Sequence[Branch], sorted_keys: NDArray[np.int64]) -> NDArray[np.bool_]:
+    parts = []
+    for branch in branches:
+        length = len(branch.slots)
+        part = np.zeros((branch.new, len(sorted_keys)), bool)
+        part[:, np.searchsorted(sorted_keys, branch.slots)] = np.tri(branch.new, length, length - branch.new, bool)
+        parts.append(part)
+    return np.concatenate(parts)
+
+
+class TreeLayout:
+    def __init__(self, branches: Sequence[Branch], device: torch.device, cache: KeyValueCache | None = None) -> None:
+        self._device, self._cache = device, cache
+        self._blocks = _blocks(branches, device)
+        self._positions = np.concatenate([np.arange(len(b.slots) - b.new, len(b.slots)) for b in branches])
+        self._new_slots = self._tensor(np.concatenate([branch.slots[-branch.new :] for branch in branches]))
+
+    def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._device)
+
+    def logits(self, model: Callable[..., Any], tokens: NDArray[Any], rows: NDArray[np.int64]) -> torch.Tensor:
+        """The logits at `rows`; no other position is projected onto the vocabulary."""
+        output = model(
+            input_ids=self._tensor(tokens)[None],
+            position_ids=self._tensor(self._positions)[None],
+            logits_to_keep=self._tensor(rows),
+            use_cache=False,
+            tree_layout=self,
+        )
+        logits: torch.Tensor = output.logits[0]
+        return logits
+
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        """Tensors are token, head, width."""
+        if self._cache:
+            keys, values = self._cache.layers[layer]
+            key, value = keys.index_copy_(0, self._new_slots, key), values.index_copy_(0, self._new_slots, value)
+        outputs = []
+        for block, rows in zip(self._blocks, query.split([block.rows for block in self._blocks]), strict=True):
+            q, k, v = (
+                part.transpose(0, 1)[None]
+                for part in (rows, key.index_select(0, block.keys), value.index_select(0, block.keys))
+            )
+            mask, is_causal = block.mask, block.mask is None and block.rows == len(block.keys)
+            if mask is None and not is_causal and block.rows > 1:
+                mask = causal_lower_right(block.rows, len(block.keys))
+            output = scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+            outputs.append(output[0].transpose(0, 1))
+        return torch.cat(outputs)
+
+
+def _tree_attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    scaling: float,
+    tree_layout: TreeLayout,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    return tree_layout.attend(module.layer_idx, query, key, value, scaling)[None], None
+
+
+AttentionInterface.register(TREE_ATTENTION, _tree_attention)

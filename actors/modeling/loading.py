@@ -1,0 +1,27 @@
+"""Loads a model the same way for engines and learners."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils import logging
+
+from actors.modeling.attention import TREE_ATTENTION, has_plain_attention
+from actors.modeling.settings import Hardware, ModelSettings
+
+
+def load_config(model: ModelSettings) -> PreTrainedConfig:
+    config: PreTrainedConfig = AutoConfig.from_pretrained(model.name, revision=model.revision)
+    return config
+
+
+def load_model(model: ModelSettings, hardware: Hardware) -> PreTrainedModel:
+    """Call it on the thread that will run the model: the thread count is set for each thread."""
+    logging.disable_progress_bar()
+    torch.set_num_threads(hardware.threads())
+    loaded: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
+        model.name,
+        revision=model.revision,
+        dtype=getattr(torch, model.dtype_on(hardware)),
+        attn_implementation=TREE_ATTENTION if has_plain_attention(load_config(model)) else None,
+    )
+    torch.nn.Module.to(loaded, hardware.device)
+    return loaded

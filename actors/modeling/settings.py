@@ -1,0 +1,32 @@
+"""The `model` section, and the hardware that an actor is given."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from actors.settings import Settings
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Literal["cpu", "cuda"] = "cpu"
+    sharing: int = 1
+    """How many actors compute on this machine's cores at the same time."""
+
+    def threads(self) -> int:
+        return max(1, len(os.sched_getaffinity(0)) // self.sharing)
+
+
+class ModelSettings(Settings):
+    name: str = Field("", description="A Hugging Face model name, or a folder that every node can read.")
+    revision: str | None = Field(None, description="A branch, tag or commit of that model.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="`auto` is `bfloat16` on GPUs and `float32` otherwise."
+    )
+
+    def dtype_on(self, hardware: Hardware) -> str:
+        if self.dtype != "auto":
+            return self.dtype
+        return "bfloat16" if hardware.device == "cuda" else "float32"

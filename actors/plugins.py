@@ -1,0 +1,21 @@
+"""Finds a backend, environment or engine by its built-in name or as `package.module:Name`."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from actors.errors import BadInputError
+
+
+def check_name(name: str, built_in: Mapping[str, str]) -> str:
+    """A validator for settings. It imports nothing."""
+    if name != "auto" and name not in built_in and ":" not in name:
+        raise ValueError(f"should be auto, {', '.join(built_in)}, or your own as package.module:Name")
+    return name
+
+
+def resolve(setting: str, name: str, built_in: Mapping[str, str]) -> Any:
+    try:
+        return pkgutil.resolve_name(built_in.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise BadInputError(f"{setting}: cannot load {name}: {error}. It must be importable on every node.") from error

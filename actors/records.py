@@ -1,0 +1,209 @@
+"""Everything that crosses a process boundary. Records are frozen; per-token data is in arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Message = Mapping[str, Any]
+"""A chat message in the form that chat templates take: `role`, `content` and so on."""
+
+Event = dict[str, Any]
+"""One line of the journal: `time`, `event`, and fields that JSON can hold."""
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    data: bytes
+    executable: bool = False
+
+
+class Need(StrEnum):
+    """What a task asks of a sandbox that not every backend can give."""
+
+    IMAGE = "image"
+    PRIVATE_PATHS = "private_paths"
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    id: str
+    env: str
+    """The kind of environment that the task was written for."""
+    messages: tuple[Message, ...]
+    files: Mapping[str, File] = field(default_factory=dict)
+    """By relative path; a path that ends in a slash is an empty folder. Each environment names its own."""
+    image: str | None = None
+    needs: frozenset[Need] = frozenset()
+    workdir: str | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    max_turns: int | None = None
+    time_limit: float | None = None
+    """Seconds that the agent's commands may take in all."""
+    grader_timeout: float | None = None
+    cpus: float | None = None
+    memory: int | None = None
+    offline: bool = False
+    """No network, even where the run allows it."""
+
+    def files_under(self, folder: str) -> dict[str, File]:
+        prefix = folder + "/"
+        return {
+            path[len(prefix) :]: self.files[path] for path in self.files if path.startswith(prefix) and path != prefix
+        }
+
+
+class Blame(StrEnum):
+    NONE = "none"
+    POLICY = "policy"
+    INFRA = "infra"
+    TASK = "task"
+
+
+class Outcome(StrEnum):
+    """How an episode ended. Each outcome has exactly one blame."""
+
+    blame: Blame
+
+    def __new__(cls, value: str, blame: Blame = Blame.NONE) -> "Outcome":
+        member = str.__new__(cls, value)
+        member._value_ = value
+        member.blame = blame
+        return member
+
+    SUBMITTED = "submitted"
+    TURN_LIMIT = "turn_limit"
+    TOKEN_LIMIT = "token_limit"
+    TIME_LIMIT = "time_limit"
+    MALFORMED_CALL = "malformed_call"
+
+    BREAKER = "breaker", Blame.POLICY
+    GRADER_TIMEOUT = "grader_timeout", Blame.POLICY
+    NO_REWARD = "no_reward", Blame.POLICY
+    MEMORY_LIMIT = "memory_limit", Blame.POLICY
+    DISK_LIMIT = "disk_limit", Blame.POLICY
+    KILLED_SANDBOX = "killed_sandbox", Blame.POLICY
+
+    STARVED = "starved", Blame.INFRA
+    SANDBOX_LOST = "sandbox_lost", Blame.INFRA
+    HOST_DISK_FULL = "host_disk_full", Blame.INFRA
+    CREATE_FAILED = "create_failed", Blame.INFRA
+    WORKER_LOST = "worker_lost", Blame.INFRA
+    ENGINE_LOST = "engine_lost", Blame.INFRA
+    DEADLINE = "deadline", Blame.INFRA
+    CANCELLED = "cancelled", Blame.INFRA
+    INTERNAL_ERROR = "internal_error", Blame.INFRA
+
+    TASK_BROKEN = "task_broken", Blame.TASK
+
+
+SLOW_OR_SILENT = frozenset({Outcome.BREAKER, Outcome.GRADER_TIMEOUT, Outcome.NO_REWARD})
+"""The policy's faults that a starved machine can cause just as well."""
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One action and what the model saw. `command` is None where the reply held no valid action."""
+
+    command: str | None
+    observation: str
+    exit_code: int | None = None
+    timed_out: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class GraderLog:
+    output: str = ""
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Segment:
+    """One unbroken token history. The arrays have equal lengths, and the mask is true for sampled tokens only."""
+
+    token_ids: NDArray[np.int32]
+    loss_mask: NDArray[np.bool_]
+    logprobs: NDArray[np.float32]
+    """At the sampling temperature; 0 where masked."""
+    versions: NDArray[np.int32]
+    """The training step whose weights sampled the token; -1 where masked."""
+    messages: tuple[Message, ...] = ()
+
+    @classmethod
+    def empty(cls) -> "Segment":
+        return cls(np.empty(0, np.int32), np.empty(0, bool), np.empty(0, np.float32), np.empty(0, np.int32))
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """One episode that the driver asks for."""
+
+    episode_id: str
+    group_id: str
+    seed: int = 0
+    temperature: float = 1.0
+    version: int = 0
+    """The weights that every engine had when the group started."""
+    engine: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    id: str
+    task_id: str
+    group_id: str
+    outcome: Outcome
+    reward: float | None = None
+    """None for an excluded episode."""
+    detail: str = ""
+    segments: tuple[Segment, ...] = ()
+    turns: tuple[Turn, ...] = ()
+    grader: GraderLog = GraderLog()
+    image: str | None = None
+    truncated: bool = False
+    """Whether the engine cut the last reply short."""
+    seconds: float = 0.0
+
+    @property
+    def blame(self) -> Blame:
+        return self.outcome.blame
+
+    @property
+    def excluded(self) -> bool:
+        return self.reward is None
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(int(segment.loss_mask.sum()) for segment in self.segments)
+
+    @property
+    def oldest_version(self) -> int | None:
+        sampled = (segment.versions[segment.loss_mask] for segment in self.segments)
+        return min((int(versions.min()) for versions in sampled if versions.size), default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    segment: Segment
+    advantage: float
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    step: int
+    samples: tuple[Sample, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RawTensor:
+    """As bytes, because NumPy has no bfloat16 and Ray shares only NumPy arrays without a copy."""
+
+    data: NDArray[np.uint8]
+    dtype: str
+    shape: tuple[int, ...]
+
+
+WeightBucket = Mapping[str, RawTensor]

@@ -1,0 +1,106 @@
+"""The one Ray actor class, a shell around a plain async object, and a typed handle to it."""
+
+import asyncio
+import pkgutil
+import traceback
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import ray
+from ray.exceptions import ObjectLostError, RayActorError, RayError
+
+from actors.errors import ActorLostError, BadInputError, EpisodeError, RunError
+from actors.stacks import format_stacks
+
+Part = TypeVar("Part")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Ray's default is 1,000 calls at a time, past which an actor would not even answer its control exchange.
+_MAX_CONCURRENCY = 1_000_000
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """Returned, not raised, because Ray would change the error's type and text."""
+
+    error: Exception
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Stands for a list of objects in Ray's store, which the actor fetches before the call."""
+
+    references: list[Any]
+
+
+@ray.remote
+class Shell:
+    def __init__(self, name: str, factory: str, arguments: tuple[Any, ...]) -> None:
+        self._name = name
+        self._build = lambda: pkgutil.resolve_name(factory)(*arguments)
+        self._part: Any = None
+
+    def __repr__(self) -> str:
+        return self._name
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            if self._part is None:
+                self._part = self._build()
+            fetched = [await asyncio.gather(*a.references) if isinstance(a, Fetch) else a for a in arguments]
+            return await getattr(self._part, method)(*fetched)
+        except (BadInputError, RunError, EpisodeError) as error:
+            return _Failure(error)
+        except Exception:
+            return _Failure(RunError(f"{self._name} failed in {method}:\n{traceback.format_exc()}"))
+
+    async def ping(self) -> None:
+        """Answers once the actor has a node, and for as long as its event loop runs."""
+
+    async def stacks(self) -> str:
+        return format_stacks(asyncio.get_running_loop())
+
+
+class Remote(Generic[Part]):
+    """`factory` is `module:Name`, imported in the actor only."""
+
+    def __init__(self, name: str, factory: str, *arguments: Any, **options: Any) -> None:
+        self.name = name
+        shell: Any = Shell
+        self._actor = shell.options(max_concurrency=_MAX_CONCURRENCY, **options).remote(name, factory, arguments)
+
+    async def call(
+        self,
+        method: Callable[Concatenate[Part, Arguments], Awaitable[Result]],
+        *arguments: Arguments.args,
+        **_: Arguments.kwargs,
+    ) -> Result:
+        """Arguments are positional. Cancelling this cancels the call in the actor."""
+        result: Result | _Failure = await self._wait(self._actor.call.remote(method.__name__, *arguments))
+        if isinstance(result, _Failure):
+            raise result.error
+        return result
+
+    async def ping(self) -> None:
+        await self._wait(self._actor.ping.remote())
+
+    async def _wait(self, reference: Any) -> Any:
+        try:
+            return await reference
+        except asyncio.CancelledError:
+            ray.cancel(reference)
+            raise
+        except (RayActorError, ObjectLostError) as error:
+            raise ActorLostError(f"{self.name} died: {error}") from None
+
+    def stacks(self, timeout: float) -> str:
+        """Blocks, so that it works from the watchdog's thread while the driver's event loop is stuck."""
+        try:
+            return str(ray.get(self._actor.stacks.remote(), timeout=timeout))
+        except RayError as error:
+            return f"no answer ({type(error).__name__}): it is dead, frozen, or its event loop is blocked"
+
+    def kill(self) -> None:
+        ray.kill(self._actor)

@@ -1,0 +1,168 @@
+"""Sandboxes made of Linux namespaces.
+
+    keeper: user, network and pid namespaces; the system folders, read-only; a tmpfs of `sandbox.disk` at /files
+      agent:  /files as its root, its own pids
+      grader: its own root and pids, with the agent's top-level folders bound in
+
+Agent and grader are siblings, so they share files and loopback but neither sees the other's processes. The keeper
+sees nothing of the user's, so a link that the agent plants can lead the grader's mounts nowhere private.
+"""
+
+import asyncio
+import os
+import shlex
+import shutil
+import socket
+from pathlib import Path
+
+from actors.records import Need
+from actors.sandboxes.local import supervisor
+from actors.sandboxes.local.base import ETC_FILES, NOBODY, LocalBackend, LocalSandbox, can_become
+from actors.sandboxes.local.channel import Channel, GraderChannel
+from actors.sandboxes.local.interpreter import SYSTEM_FOLDERS, SYSTEM_PATH, open_to_all
+from actors.sandboxes.local.process import Process
+from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.settings import SandboxSettings
+
+_OWN = "/.sandloop"
+_WORKDIR, _HOME = "/workspace", "/agent"
+_TESTS, _VERIFIER = "/tests", "/logs/verifier"
+_SHARED_MEMORY = 64 << 20
+
+# The program comes over the socket, because the file may be where the sandbox's user cannot read.
+_BOOTSTRAP = "import os\nb=b''\nwhile len(b)<{0}:b+=os.read(0,{0}-len(b))or os._exit(1)\nexec(b)"
+
+# The keeper's stdin is the grader's socket. It ends, and with it every namespace, when the worker closes that
+# or the agent's supervisor ends.
+_KEEPER = """
+trap exit USR1
+{{ {agent}; kill -USR1 $$; }} <&{agent_fd} {agent_fd}<&- &
+exec {agent_fd}<&-
+read -r bootstrap || exit
+shopt -s dotglob nullglob
+for path in /files/*; do
+  name=${{path#/files}}
+  case $name in {private}) continue ;; esac
+  if [[ -L $path ]]; then shared+=(--symlink "$(readlink "$path")" "$name"); else shared+=(--bind-try "$path" "$name"); fi
+done
+{grader_mounts} "${{shared[@]}}" {grader_rest} <&0 &
+wait $!
+"""
+
+
+def _program(name: str) -> str:
+    if found := shutil.which(name):
+        return found
+    raise FileNotFoundError(f"{name} is not installed")
+
+
+class Bubblewrap(LocalBackend):
+    name = "bubblewrap"
+    provides = frozenset({Need.PRIVATE_PATHS})
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        self._bwrap = os.path.realpath(_program("bwrap"))
+        super().__init__(settings)
+        self.supervisor_source = Path(supervisor.__file__).read_text()
+        self._sources = {path: path for path in self.python.paths}
+        self._as_user = self._drop_root() if can_become(NOBODY) else []
+
+    def _drop_root(self) -> list[str]:
+        """Started by root, bubblewrap would ignore the process limit and leave /proc/sys writable."""
+        drop = [_program("setpriv"), f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+        if open_to_all(*self.python.paths):
+            return drop
+        # That user cannot enter root's home, so root first mounts the interpreter where it can, in private.
+        self._sources = {path: f"/dev/shm/{index}" for index, path in enumerate(self.python.paths)}
+        steps = [f"PATH={SYSTEM_PATH}", "mount -t tmpfs none /dev/shm"]
+        for path, staged in self._sources.items():
+            make = "mkdir" if os.path.isdir(path) else ": >"
+            steps += [f"{make} {staged}", shlex.join(["mount", "--bind", path, staged])]
+        return [_program("unshare"), "--mount", "/bin/sh", "-ec", "\n".join([*steps, 'exec "$@"']), "sh", *drop]
+
+    def _new_sandbox(self, spec: SandboxSpec) -> LocalSandbox:
+        return _BubblewrapSandbox(self, spec)
+
+    def _system_mounts(self, sources: dict[str, str]) -> list[str]:
+        mounts = ["--proc", "/proc", "--dev", "/dev"]
+        for folder in filter(os.path.exists, SYSTEM_FOLDERS):
+            is_link = os.path.islink(folder)
+            mounts += ["--symlink", os.readlink(folder), folder] if is_link else ["--ro-bind", folder, folder]
+        for path, source in sources.items():
+            mounts += ["--ro-bind", source, path]
+        return mounts
+
+    def _inner(self, root: list[str], own: list[str], bootstrap: str) -> tuple[str, str]:
+        """The command line of the agent or the grader, split where the grader's shared folders go."""
+        head = [f"{_OWN}/bwrap", "--unshare-user", "--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL", *root]
+        rest = self._system_mounts({path: path for path in ("/etc", f"{_OWN}/bin", *self._sources)})
+        rest += ["--size", str(_SHARED_MEMORY), "--tmpfs", "/dev/shm", "--remount-ro", "/dev", *own, "--chdir", "/"]
+        rest += ["--as-pid-1", self.python.executable, "-I", "-S", "-c"]
+        return shlex.join(head), f"{shlex.join(rest)} {bootstrap}"
+
+    def command_line(self, agent_fd: int, agent_program: bytes, online: bool, label: str) -> list[str]:
+        disk = ["--size", str(self.settings.disk), "--tmpfs"]
+        folders = [part for folder in (_WORKDIR, _HOME, "/tmp") for part in ("--dir", folder)]
+        agent = self._inner(["--bind", "/files", "/"], folders, shlex.quote(_BOOTSTRAP.format(len(agent_program))))
+        private = [part for folder in (_TESTS, _VERIFIER, f"{_OWN}/home") for part in ("--dir", folder)]
+        grader = self._inner([*disk, "/"], private, '"$(printf %b "$bootstrap")"')
+        # The agent can rename a folder above a mount point, so the grader shares none that holds its interpreter.
+        unshared = {*SYSTEM_FOLDERS, "/etc", "/proc", "/dev", _OWN, _TESTS, "/logs"}
+        unshared |= {"/" + Path(path).parts[1] for path in self._sources}
+        script = _KEEPER.format(
+            agent=" ".join(agent),
+            agent_fd=agent_fd,
+            private="|".join(map(shlex.quote, sorted(unshared))),
+            grader_mounts=grader[0],
+            grader_rest=grader[1],
+        )
+        keeper = [self._bwrap, "--unshare-all", "--unshare-user", *(["--share-net"] if online else [])]
+        keeper += ["--uid", "0", "--gid", "0", "--cap-add", "CAP_SETFCAP", "--hostname", "sandbox", "--die-with-parent"]
+        keeper += self._system_mounts({**self._sources, f"{_OWN}/bwrap": self._bwrap})
+        keeper += [part for path in filter(os.path.exists, ETC_FILES) for part in ("--ro-bind", path, path)]
+        for name in ("python", "python3"):
+            keeper += ["--symlink", self.python.executable, f"{_OWN}/bin/{name}"]
+        keeper += [*disk, "/files", "--dir", "/tmp", "--setenv", "PATH", SYSTEM_PATH, "--as-pid-1"]
+        return [*self._as_user, *keeper, "bash", "--norc", "-c", script, label]
+
+
+class _BubblewrapSandbox(LocalSandbox):
+    _backend: Bubblewrap
+    _keeper: Process | None = None
+    _grader_socket: socket.socket | None = None
+
+    def _program(self, home: str) -> bytes:
+        config = self._supervisor_config(_WORKDIR, f"{_OWN}/bin", {"HOME": home})
+        # Counted for each user namespace, so sandboxes do not share it.
+        config["rlimits"]["RLIMIT_NPROC"] = self._backend.settings.processes
+        return f"{self._backend.supervisor_source}\nSupervisor({config!r}).serve()".encode()
+
+    async def start(self) -> None:
+        program = self._program(_HOME)
+        (agent, agent_end), (self._grader_socket, grader_end) = socket.socketpair(), socket.socketpair()
+        with agent_end, grader_end:
+            self._agent = await Channel.open(agent, program)
+            argv = self._backend.command_line(agent_end.fileno(), program, self._online, self._label)
+            self._keeper = Process(argv, stdin=grader_end.fileno(), pass_fds=[agent_end.fileno()])
+
+    async def _start_grader(self) -> GraderChannel:
+        assert self._grader_socket is not None
+        program = self._program(f"{_OWN}/home")
+        go = _BOOTSTRAP.format(len(program)).replace("\n", "\\n") + "\n"
+        grader = await GraderChannel.open(self._grader_socket, go.encode() + program)
+        return grader.beside(self._agent, _TESTS, _VERIFIER)
+
+    def errors(self) -> str:
+        return self._keeper.errors() if self._keeper else ""
+
+    async def _tear_down(self) -> None:
+        await asyncio.sleep(0)  # Lets the closed channels release their sockets.
+        if self._grader_socket:
+            self._grader_socket.close()
+        if self._keeper:
+            # Killing bwrap itself would orphan its child, the first process of the namespace, as a zombie.
+            for _ in range(200):
+                self._keeper.kill_children()
+                if await self._keeper.wait(0.05):
+                    break
+            await self._keeper.close()

@@ -1,0 +1,1 @@
+"""What the backends that run on the worker's own machine share."""

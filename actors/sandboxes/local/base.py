@@ -1,0 +1,175 @@
+"""The parts of the `Sandbox` and `Backend` protocols that are the same for every local backend."""
+
+import asyncio
+import contextlib
+import json
+import os
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import psutil
+
+from actors.errors import CreateFailedError, SandboxLostError
+from actors.records import File
+from actors.sandboxes.local.channel import Channel, GraderChannel
+from actors.sandboxes.local.interpreter import find_interpreter
+from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader, SandboxSpec
+from actors.sandboxes.settings import SandboxSettings
+
+_LABEL = "sandloop-sandbox="
+NOBODY = 65534
+
+# What ordinary programs read. The rest of /etc may hold credentials, such as a package index's in pip.conf.
+ETC_FILES = tuple(
+    f"/etc/{name}"
+    for name in (
+        *("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "os-release", "terminfo"),
+        *("passwd", "group", "nsswitch.conf", "hosts", "resolv.conf", "services", "protocols", "mime.types"),
+        *("ssl/certs", "ssl/openssl.cnf", "pki/ca-trust", "pki/tls/certs"),
+    )
+)
+
+
+def can_become(uid: int) -> bool:
+    """Whether this is root, in a user namespace that has `uid`."""
+    with open("/proc/self/uid_map") as file:
+        ranges = [[int(number) for number in line.split()] for line in file]
+    return os.geteuid() == 0 and any(first <= uid < first + count for first, _, count in ranges)
+
+
+class LocalSandbox(ABC):
+    _agent: Channel
+
+    def __init__(self, backend: "LocalBackend", spec: SandboxSpec) -> None:
+        self.id = uuid.uuid4().hex[:16]
+        self._backend, self._spec = backend, spec
+        self._online = backend.settings.network and not spec.offline
+        self._grader: GraderChannel | None = None
+        self._starting_grader = asyncio.Lock()
+        self._destroying: asyncio.Task[None] | None = None
+        # On a command line, where any process can find it without a registry that could go stale.
+        self._label = _LABEL + json.dumps({"id": self.id, "tags": dict(spec.tags)})
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Start the agent's supervisor and set `_agent`."""
+
+    @abstractmethod
+    async def _start_grader(self) -> GraderChannel: ...
+
+    @abstractmethod
+    async def _tear_down(self) -> None:
+        """Must cope with a `start` that failed or was cancelled at any point."""
+
+    @abstractmethod
+    def errors(self) -> str:
+        """What the sandbox's own programs wrote to stderr."""
+
+    def _supervisor_config(self, workdir: str, links: str, env: Mapping[str, str]) -> dict[str, Any]:
+        settings = self._backend.settings
+        memory = self._spec.memory or settings.memory
+        return {
+            "workdir": workdir,
+            "lease": settings.lease,
+            "memory": memory,
+            # RLIMIT_AS would stop runtimes that only reserve address space, such as Go's and node's.
+            "rlimits": {"RLIMIT_DATA": memory, "RLIMIT_FSIZE": settings.disk, "RLIMIT_CORE": 0},
+            "env": {
+                "PATH": self._backend.python.search_path(links),
+                "LANG": "C.UTF-8",
+                "TERM": "dumb",
+                "PYTHONHASHSEED": "0",
+                "PYTHONDONTWRITEBYTECODE": "1",
+                **env,
+            },
+        }
+
+    async def run(
+        self, command: str, *, timeout: float, env: Mapping[str, str] | None = None, max_output: int = MAX_OUTPUT
+    ) -> CommandResult:
+        return await self._agent.run(command, timeout=timeout, env=env, max_output=max_output)
+
+    async def upload(self, files: Mapping[str, File]) -> None:
+        await self._agent.upload(files)
+
+    async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
+        return await self._agent.download(path, max_bytes=max_bytes)
+
+    async def grader(self) -> Grader:
+        async with self._starting_grader:
+            if self._grader is None:
+                await self._agent.call("probe")
+                self._grader = await self._start_grader()
+                await self._grader.call("probe")
+        return self._grader
+
+    async def probe(self) -> None:
+        await self._call_all("probe")
+
+    async def renew(self) -> None:
+        await self._call_all("renew")
+
+    async def _call_all(self, op: str) -> None:
+        await self._agent.call(op)
+        if self._grader:
+            await self._grader.call(op)
+
+    async def destroy(self) -> None:
+        if self._destroying is None:
+            for channel in (getattr(self, "_agent", None), self._grader):
+                if channel:
+                    channel.close()
+            self._destroying = asyncio.create_task(self._tear_down())
+        await asyncio.shield(self._destroying)
+
+
+class LocalBackend(ABC):
+    def __init__(self, settings: SandboxSettings) -> None:
+        if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+            raise OSError("local sandboxes need Linux with /proc/PID/task/PID/children")
+        self.settings = settings
+        self.python = find_interpreter(settings.python)
+
+    @abstractmethod
+    def _new_sandbox(self, spec: SandboxSpec) -> LocalSandbox: ...
+
+    async def create(self, spec: SandboxSpec) -> LocalSandbox:
+        sandbox = self._new_sandbox(spec)
+        try:
+            try:
+                await sandbox.start()
+                await sandbox.probe()
+            except (SandboxLostError, OSError) as error:
+                raise CreateFailedError(sandbox.errors() or str(error)) from error
+        except BaseException:
+            await sandbox.destroy()
+            raise
+        return sandbox
+
+    async def find(self, tags: Mapping[str, str]) -> list[str]:
+        labels = await asyncio.to_thread(lambda: [label for _, label in _labelled_processes()])
+        return sorted({label["id"] for label in labels if tags.items() <= label["tags"].items()})
+
+    async def destroy(self, sandbox_id: str) -> None:
+        await asyncio.to_thread(_kill_sandbox, sandbox_id)
+
+
+def _labelled_processes() -> Iterator[tuple[psutil.Process, dict[str, Any]]]:
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, ValueError):
+            process = psutil.Process(pid)
+            if (arguments := process.cmdline()) and arguments[-1].startswith(_LABEL):
+                yield process, json.loads(arguments[-1].removeprefix(_LABEL))
+
+
+def _kill_sandbox(sandbox_id: str) -> None:
+    doomed = []
+    for process, label in _labelled_processes():
+        if label["id"] == sandbox_id:
+            with contextlib.suppress(psutil.Error):
+                doomed += [*process.children(recursive=True), process]
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()

@@ -1,0 +1,103 @@
+"""The supervisor of the nono backend. It stays outside the confinement, and confines each job that it forks.
+
+Like `supervisor`, it starts once for each sandbox and imports little.
+"""
+
+import ctypes
+import errno
+import os
+import struct
+import sys
+
+from actors.sandboxes.local.supervisor import DISK_LIMIT, DONE, HOST_DISK_FULL, Supervisor, libc, prctl
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_PR_SET_KEEPCAPS, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _PR_CAP_AMBIENT = 8, 22, 38, 47
+_CAP_DAC_READ_SEARCH = 2
+_LOW_SPACE = 1 << 20
+# The audit architecture, and the number of socket(2).
+_SOCKET_CALL = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
+
+
+def _forbid_sockets() -> None:
+    """Landlock does not guard Unix sockets, through which a command could reach Docker, Ray or the user's session."""
+    architecture, number = _SOCKET_CALL[os.uname().machine]
+    load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
+    allow, deny, other_abi = 0x7FFF0000, 0x50000 | errno.EACCES, 0x40000000
+    program = [
+        (load, 0, 0, 4),
+        (if_equal, 0, 4, architecture),
+        (load, 0, 0, 0),
+        (if_at_least, 2, 0, other_abi),
+        (if_equal, 1, 0, number),
+        (answer, 0, 0, allow),
+        (answer, 0, 0, deny),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
+    header = ctypes.create_string_buffer(struct.pack("HP", len(program), ctypes.addressof(code)))
+    prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(header))
+
+
+def _drop_privileges(uid: "int | None", pass_closed_folders: bool) -> None:
+    if uid is not None:
+        for descriptor in (1, 2):
+            os.fchown(descriptor, uid, uid)  # So that /dev/stdout opens.
+        prctl(_PR_SET_KEEPCAPS, 1)
+        os.setgroups([])
+        os.setgid(uid)
+        os.setuid(uid)
+    # An interpreter in root's home is behind a closed folder. Landlock still decides what may be opened.
+    kept = 1 << _CAP_DAC_READ_SEARCH if uid is not None and pass_closed_folders else 0
+    if libc.capset(struct.pack("Ii", 0x20080522, 0), struct.pack("6I", kept, kept, kept, 0, 0, 0)):
+        raise OSError(ctypes.get_errno(), "capset failed")
+    if kept:
+        prctl(_PR_CAP_AMBIENT, 2, _CAP_DAC_READ_SEARCH)
+    prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def _disk_status(folder: str, limit: int) -> int:
+    used = 0
+    for _, _, names, parent in os.fwalk(folder):
+        for name in names:
+            try:
+                used += os.stat(name, dir_fd=parent, follow_symlinks=False).st_blocks * 512
+            except OSError:
+                continue
+    if used > limit:
+        return DISK_LIMIT
+    space = os.statvfs(folder)
+    return HOST_DISK_FULL if space.f_bavail * space.f_frsize < _LOW_SPACE else DONE
+
+
+def remove_folder(folder: str) -> None:
+    """Also where the agent took away its own permissions, or nested folders deeper than Python recurses."""
+    script = 'rm -rf -- "$0" || { chmod -R u+rwX -- "$0"; rm -rf -- "$0"; }'
+    os.spawnve(os.P_WAIT, "/bin/sh", ["sh", "-c", f"exec 2>/dev/null; {script}", folder], {"PATH": os.defpath})
+
+
+def main(config: "dict[str, Any]") -> None:
+    # The package around the extension imports pydantic, which takes ten times as long as the whole start.
+    sys.path.append(config["nono_folder"])
+    import _nono_py as nono
+
+    rules = nono.CapabilitySet()
+    for paths, mode in ((config["readable"], nono.AccessMode.READ), (config["writable"], nono.AccessMode.READ_WRITE)):
+        for path in filter(os.path.exists, paths):
+            (rules.allow_path if os.path.isdir(path) else rules.allow_file)(path, mode)
+    if not config["network"]:
+        rules.block_network()
+
+    def confine() -> None:
+        _drop_privileges(config["uid"], config["pass_closed_folders"])
+        nono.apply_seccomp(rules)
+        if not config["network"]:
+            _forbid_sockets()
+
+    try:
+        Supervisor(config, confine, lambda: _disk_status(config["folder"], config["disk"])).serve()
+    finally:
+        # Also when the worker was killed, and so cannot do it.
+        remove_folder(config["folder"])

@@ -1,0 +1,314 @@
+"""The resident process of a local sandbox. It serves requests on descriptor 0 and exits when that closes.
+
+It runs under whichever Python the sandbox has (3.9 or later), once for each sandbox, so it imports little and only
+from the standard library. Every request is carried out by a forked child: the supervisor itself never touches a
+path that the agent controls.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import marshal
+import os
+import resource
+import select
+import signal
+import stat
+import struct
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, NoReturn
+
+REQUEST = struct.Struct("<I")
+"""The length of the marshalled request that follows."""
+REPLY = struct.Struct("<IBiIIQ")
+"""Request id, status, exit code, the lengths of the stdout and stderr that follow, bytes dropped."""
+DONE, TIMED_OUT, MEMORY_LIMIT, DISK_LIMIT, HOST_DISK_FULL = range(5)
+
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
+_WATCH_EVERY = 0.25
+# An argument holds at most 128 kB, so bash reads the script from a descriptor.
+_READ_SCRIPT = 'IFS= read -rd "" -u 3 __script; exec 3<&-; eval "$__script"'
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def prctl(*arguments: int) -> None:
+    if libc.prctl(*(ctypes.c_ulong(value) for value in (*arguments, 0, 0, 0, 0)[:5])):
+        raise OSError(ctypes.get_errno(), f"prctl{arguments} failed")
+
+
+def _read_proc(path: str) -> list[str]:
+    try:
+        with open(f"/proc/{path}", encoding="utf-8", errors="replace") as file:
+            return file.read().split()
+    except OSError:
+        return []
+
+
+def descendants() -> list[int]:
+    """Orphans come back to the supervisor, so this finds processes that detached themselves too."""
+    found = [os.getpid()]
+    for pid in found:
+        try:
+            threads = os.listdir(f"/proc/{pid}/task")
+        except OSError:
+            continue
+        found += [int(child) for thread in threads for child in _read_proc(f"{pid}/task/{thread}/children")]
+    return found[1:]
+
+
+def _uses_more_than(limit: int, pids: list[int]) -> bool:
+    resident = {pid: sum(map(int, _read_proc(f"{pid}/statm")[1:2])) * resource.getpagesize() for pid in pids}
+    if sum(resident.values()) <= limit:
+        return False
+    # Forked processes share pages. Counting each page once is slow, so it only confirms.
+    total = 0
+    for pid in pids:
+        words = _read_proc(f"{pid}/smaps_rollup")
+        shares = [int(words[at + 1]) << 10 for at, word in enumerate(words) if word in ("Pss_Anon:", "Pss_Shmem:")]
+        total += sum(shares) if shares else resident[pid]
+    return total > limit
+
+
+def _kill(pid: int) -> None:
+    try:  # noqa: SIM105 (contextlib is slow to import)
+        os.kill(pid, signal.SIGKILL)
+    except OSError:
+        pass
+
+
+class Output:
+    """The two ends of a stream."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.data, self.dropped = limit, bytearray(), 0
+
+    def add(self, chunk: bytes) -> None:
+        self.data += chunk
+        excess = len(self.data) - self.limit
+        if excess > 0:
+            del self.data[self.limit // 2 : self.limit // 2 + excess]
+            self.dropped += excess
+
+
+class Job:
+    def __init__(self, request: dict[str, Any], pipes: list[int]) -> None:
+        self.id: int = request["id"]
+        self.deadline: float = time.monotonic() + request.get("timeout", float("inf"))
+        self.outputs = {pipe: Output(request["max_output"]) for pipe in pipes}
+        self.timed_out = False
+
+
+def _run(request: dict[str, Any], env: dict[str, str]) -> NoReturn:
+    script = os.memfd_create("script", 0)
+    with open(script, "wb", closefd=False) as file:
+        file.write(request["command"])
+    os.lseek(script, 0, os.SEEK_SET)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execve("/bin/bash", ["bash", "--norc", "-c", _READ_SCRIPT], {**env, **request["env"]})
+
+
+def _upload(request: dict[str, Any]) -> None:
+    for path, data, executable in request["files"]:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        if not path.endswith("/"):
+            # Without O_NONBLOCK, a planted FIFO would hold the call for ever.
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK), "wb") as file:
+                file.write(data)
+                os.fchmod(file.fileno(), 0o755 if executable else 0o644)
+
+
+def _download(request: dict[str, Any]) -> None:
+    with open(os.open(request["path"], os.O_RDONLY | os.O_NONBLOCK), "rb") as file, open(1, "wb") as out:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EINVAL, "not a regular file", request["path"])
+        if status.st_size > request["max_output"]:
+            raise OSError(errno.EFBIG, f"larger than {request['max_output']} bytes", request["path"])
+        out.write(file.read(status.st_size))
+
+
+class Supervisor:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        confine: Callable[[], None] = lambda: None,
+        disk_status: Callable[[], int] = lambda: DONE,
+    ) -> None:
+        self.config, self.confine, self.disk_status = config, confine, disk_status
+        self.jobs: dict[int, Job] = {}
+        self.pipes: dict[int, Output | None] = {}
+        self.poller = select.poll()
+        self.received = bytearray()
+        self.lease_ends: float = time.monotonic() + config["lease"]
+        self.next_watch: float | None = None
+
+    def serve(self) -> None:
+        prctl(_PR_SET_DUMPABLE, 0)
+        prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        wakeup, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        # The first process of a pid namespace gets no signal from inside it unless it has a handler.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        self.poller.register(0, select.POLLIN)
+        self.poller.register(wakeup, select.POLLIN)
+        try:
+            while time.monotonic() < self.lease_ends:
+                for descriptor, _ in self.poller.poll(self._milliseconds_to_wait()):
+                    if descriptor == 0:
+                        self._receive()
+                    elif descriptor == wakeup:
+                        os.read(wakeup, 4096)
+                    else:
+                        self._drain(descriptor)
+                self._reap()
+                self._enforce_limits()
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            self._kill_all()
+
+    def _milliseconds_to_wait(self) -> float:
+        moments = [self.lease_ends, self.next_watch or self.lease_ends, *(job.deadline for job in self.jobs.values())]
+        return min(max(0.0, min(moments) - time.monotonic()), 3600) * 1000
+
+    def _receive(self) -> None:
+        chunk = os.read(0, 1 << 16)
+        if not chunk:
+            raise EOFError
+        self.received += chunk
+        while len(self.received) >= REQUEST.size:
+            end = REQUEST.size + REQUEST.unpack_from(self.received)[0]
+            if len(self.received) < end:
+                return
+            request = marshal.loads(self.received[REQUEST.size : end])
+            del self.received[:end]
+            if request["op"] == "renew":
+                self.lease_ends = time.monotonic() + self.config["lease"]
+            if request["op"] in ("probe", "renew"):
+                self._reply(request["id"], DONE)
+            else:
+                self._start(request)
+
+    def _start(self, request: dict[str, Any]) -> None:
+        (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
+        pid = os.fork()
+        if pid == 0:
+            self._become_job(request, stdout_end, stderr_end)
+        os.close(stdout_end)
+        os.close(stderr_end)
+        self.jobs[pid] = job = Job(request, [stdout, stderr])
+        for pipe, output in job.outputs.items():
+            os.set_blocking(pipe, False)
+            self.pipes[pipe] = output
+            self.poller.register(pipe, select.POLLIN)
+        self.next_watch = self.next_watch or time.monotonic() + _WATCH_EVERY
+
+    def _become_job(self, request: dict[str, Any], stdout: int, stderr: int) -> NoReturn:
+        code = 126
+        try:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
+                os.dup2(source, target)
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+            self.confine()
+            for name, value in self.config["rlimits"].items():
+                hard = resource.getrlimit(getattr(resource, name))[1]
+                limit = value if hard == resource.RLIM_INFINITY else min(value, hard)
+                resource.setrlimit(getattr(resource, name), (limit, limit))
+            # The agent may have removed the folder; its commands must still run.
+            os.chdir(self.config["workdir"] if os.access(self.config["workdir"], os.X_OK, effective_ids=True) else "/")
+            if request["op"] == "run":
+                _run(request, self.config["env"])
+            (_upload if request["op"] == "upload" else _download)(request)
+            code = 0
+        except OSError as error:
+            os.write(2, f"{error.strerror}: {error.filename}".encode(errors="replace"))
+            if request["op"] != "run":
+                code = error.errno or code
+        except BaseException as error:
+            os.write(2, repr(error).encode(errors="replace"))
+        finally:
+            os._exit(code)
+
+    def _drain(self, pipe: int) -> bool:
+        """Read once. False if there was nothing to read."""
+        try:
+            chunk = os.read(pipe, 1 << 20)
+        except BlockingIOError:
+            return False
+        output = self.pipes[pipe]
+        if not chunk:
+            self.poller.unregister(pipe)
+            del self.pipes[pipe]
+            os.close(pipe)
+        elif output is not None:
+            output.add(chunk)
+        return bool(chunk)
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.next_watch = None
+                return
+            if pid == 0:
+                return
+            if pid in self.jobs:
+                code = os.waitstatus_to_exitcode(status)
+                self._finish(self.jobs.pop(pid), code if code >= 0 else 128 - code)
+
+    def _finish(self, job: Job, code: int) -> None:
+        for pipe, output in job.outputs.items():
+            if self.pipes.get(pipe) is output:
+                # One read empties the pipe. A background child may hold it open: what that writes later is read
+                # and thrown away, so that it neither blocks nor gets SIGPIPE.
+                self._drain(pipe)
+                if pipe in self.pipes:
+                    self.pipes[pipe] = None
+        disk = self.disk_status()
+        if disk != DONE:
+            self._give_up(disk)
+        stdout, stderr = job.outputs.values()
+        status = TIMED_OUT if job.timed_out else DONE
+        self._reply(job.id, status, code, bytes(stdout.data), bytes(stderr.data), stdout.dropped + stderr.dropped)
+
+    def _enforce_limits(self) -> None:
+        now = time.monotonic()
+        for pid, job in self.jobs.items():
+            if now >= job.deadline:
+                job.timed_out, job.deadline = True, float("inf")
+                _kill(pid)
+                _kill(-pid)
+        if self.next_watch is not None and now >= self.next_watch:
+            self.next_watch = now + _WATCH_EVERY
+            if _uses_more_than(self.config["memory"], descendants()):
+                self._give_up(MEMORY_LIMIT)
+
+    def _give_up(self, status: int) -> NoReturn:
+        self._reply(0, status)
+        raise EOFError
+
+    def _reply(self, id: int, status: int, code: int = 0, out: bytes = b"", err: bytes = b"", dropped: int = 0) -> None:
+        unsent = memoryview(REPLY.pack(id, status, code, len(out), len(err), dropped) + out + err)
+        while unsent:
+            unsent = unsent[os.write(0, unsent) :]
+
+    def _kill_all(self) -> None:
+        while True:
+            for pid in descendants():
+                _kill(pid)
+            try:
+                if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                    time.sleep(0.002)
+            except ChildProcessError:
+                return

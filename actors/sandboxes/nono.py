@@ -1,0 +1,129 @@
+"""Sandboxes that are a folder each, with commands confined to it by Landlock through nono. Needs no namespaces."""
+
+import asyncio
+import contextlib
+import importlib.util
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+import actors
+from actors.errors import SandboxLostError
+from actors.records import Need
+from actors.sandboxes.local.base import ETC_FILES, NOBODY, LocalBackend, LocalSandbox, can_become
+from actors.sandboxes.local.channel import Channel, GraderChannel
+from actors.sandboxes.local.confined import remove_folder
+from actors.sandboxes.local.interpreter import SYSTEM_FOLDERS, open_to_all
+from actors.sandboxes.local.process import Process
+from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.settings import SandboxSettings
+
+_START = (
+    f"import sys; sys.path.append({str(Path(actors.__file__).parent.parent)!r});"
+    "from actors.sandboxes.local.confined import main; main(eval(sys.argv[1]))"
+)
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+# Far above any account, and wide enough that two sandboxes are unlikely ever to share an id.
+_SPARE_UIDS = range(0x7000_0000, 0x7F00_0000)
+
+
+def _folder_of(sandbox_id: str) -> Path:
+    return Path(tempfile.gettempdir(), f"sandloop-{sandbox_id}").resolve()
+
+
+def _clean_up_after_supervisor(folder: Path) -> None:
+    """A supervisor that was killed could not end its commands. They are known by their TMPDIR."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if Path(process.environ().get("TMPDIR", "")).is_relative_to(folder):
+                process.kill()
+    remove_folder(str(folder))
+
+
+class Nono(LocalBackend):
+    name = "nono"
+    provides: frozenset[Need] = frozenset()
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        super().__init__(settings)
+        package = importlib.util.find_spec("nono_py")
+        if package is None or package.origin is None:
+            raise FileNotFoundError("nono-py is not installed")
+        self.nono_folder = os.path.dirname(package.origin)
+
+    def _new_sandbox(self, spec: SandboxSpec) -> LocalSandbox:
+        return _NonoSandbox(self, spec)
+
+    async def destroy(self, sandbox_id: str) -> None:
+        await super().destroy(sandbox_id)
+        await asyncio.to_thread(remove_folder, str(_folder_of(sandbox_id)))
+
+
+class _NonoSandbox(LocalSandbox):
+    _backend: Nono
+
+    def __init__(self, backend: Nono, spec: SandboxSpec) -> None:
+        super().__init__(backend, spec)
+        self._folder = _folder_of(self.id)
+        self._supervisors: list[Process] = []
+        self._uid = next(filter(can_become, (secrets.choice(_SPARE_UIDS), NOBODY)), None)
+
+    def _make(self, *names: str) -> list[str]:
+        folders = [self._folder / name for name in names]
+        for folder in folders:
+            folder.mkdir(mode=0o700)
+            if self._uid is not None:
+                os.chown(folder, self._uid, self._uid)
+        return [str(folder) for folder in folders]
+
+    def _supervise(self, home: str, temporary: str, writable: list[str]) -> socket.socket:
+        settings, python, links = self._backend.settings, self._backend.python, str(self._folder / "bin")
+        config = self._supervisor_config(str(self._folder / "work"), links, {"HOME": home, "TMPDIR": temporary})
+        if self._uid in _SPARE_UIDS:
+            config["rlimits"]["RLIMIT_NPROC"] = settings.processes  # Counted by user, so it needs an id of its own.
+        config |= {
+            "folder": str(self._folder),
+            "nono_folder": self._backend.nono_folder,
+            "readable": [*SYSTEM_FOLDERS, *ETC_FILES, *python.paths, links],
+            "writable": [*_DEVICES, home, temporary, *writable],
+            "network": self._online,
+            "disk": settings.disk,
+            "uid": self._uid,
+            "pass_closed_folders": not open_to_all(self._folder, *python.paths),
+        }
+        ours, theirs = socket.socketpair()
+        with theirs:
+            argv = [sys.executable, "-I", "-S", "-c", _START, repr(config), self._label]
+            self._supervisors.append(Process(argv, stdin=theirs.fileno()))
+        return ours
+
+    async def start(self) -> None:
+        _, links, work, home, temporary = self._make("", "bin", "work", "home", "tmp")
+        for name in ("python", "python3"):
+            os.symlink(self._backend.python.executable, f"{links}/{name}")
+        self._agent = await Channel.open(self._supervise(home, temporary, [work]))
+
+    async def _start_grader(self) -> GraderChannel:
+        try:
+            tests, verifier, home = self._make("tests", "verifier", "grader")
+        except OSError as error:
+            raise SandboxLostError(f"cannot make the grader's folders: {error}") from error
+        shared = [str(self._folder / name) for name in ("work", "home", "tmp")]
+        grader = await GraderChannel.open(self._supervise(home, home, [tests, verifier, *shared]))
+        return grader.beside(self._agent, tests, verifier)
+
+    def errors(self) -> str:
+        return "".join(supervisor.errors() for supervisor in self._supervisors)
+
+    async def _tear_down(self) -> None:
+        statuses = []
+        for supervisor in self._supervisors:
+            await supervisor.wait(30)
+            statuses.append(await supervisor.close())
+        if any(statuses) or self._folder.exists():
+            await asyncio.to_thread(_clean_up_after_supervisor, self._folder)

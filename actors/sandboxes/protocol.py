@@ -1,0 +1,100 @@
+"""What every sandbox backend provides. `tests/actors/sandboxes/test_conformance.py` holds each backend to it.
+
+A call raises `SandboxLostError` when the sandbox is gone, and `MemoryLimitError` or `DiskLimitError` when its own
+limit ended it. A call to a frozen sandbox may never return, so the worker puts its own deadline around each.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from actors.records import File, Need
+
+TIMEOUT_EXIT_CODE = 124
+MAX_OUTPUT = 1 << 20
+MAX_DOWNLOAD = 64 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class SandboxSpec:
+    """What one task asks for. None leaves the choice to the backend's settings."""
+
+    tags: Mapping[str, str] = field(default_factory=dict)
+    image: str | None = None
+    cpus: float | None = None
+    memory: int | None = None
+    offline: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class CommandResult:
+    exit_code: int
+    stdout: bytes = b""
+    stderr: bytes = b""
+    timed_out: bool = False
+    dropped: int = 0
+    """Bytes cut from the middle of the streams."""
+
+    @property
+    def text(self) -> str:
+        return (self.stdout + self.stderr).decode(errors="replace")
+
+
+class Shell(Protocol):
+    """Relative paths and commands start in the sandbox's work folder."""
+
+    async def run(
+        self, command: str, *, timeout: float, env: Mapping[str, str] | None = None, max_output: int = MAX_OUTPUT
+    ) -> CommandResult:
+        """Run a bash script with a closed stdin, and return when it ends, whatever it left in the background.
+
+        At the timeout its process group is killed and the exit code is 124. A stream longer than `max_output`
+        bytes keeps its two ends.
+        """
+
+    async def upload(self, files: Mapping[str, File]) -> None:
+        """Write files, making their folders. Raises `OSError` where a path cannot be written."""
+
+    async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
+        """Raises `OSError` for a file that is missing, not a regular file, or too large."""
+
+
+class Grader(Shell, Protocol):
+    """Sees the agent's files and services. The agent sees neither its processes nor its two folders."""
+
+    tests_dir: str
+    verifier_dir: str
+
+
+class Sandbox(Shell, Protocol):
+    id: str
+
+    async def grader(self) -> Grader:
+        """The sandbox's one grader. Its folders start empty, and it has none of the agent's variables."""
+
+    async def probe(self) -> None:
+        """Return if the sandbox is alive, even while a command runs."""
+
+    async def renew(self) -> None:
+        """Start the lease anew."""
+
+    async def destroy(self) -> None:
+        """End every process and remove every file. Quiet if the sandbox is already gone."""
+
+
+class Backend(Protocol):
+    """Constructed with `SandboxSettings`."""
+
+    name: str
+    provides: frozenset[Need]
+
+    async def create(self, spec: SandboxSpec) -> Sandbox:
+        """Raises `CreateFailedError`, `ServiceFullError`, or `TaskBrokenError` for an image that does not exist.
+
+        A cancelled create leaves nothing behind.
+        """
+
+    async def find(self, tags: Mapping[str, str]) -> list[str]:
+        """The ids of the live sandboxes that carry all these tags, whoever created them."""
+
+    async def destroy(self, sandbox_id: str) -> None: ...

@@ -1,0 +1,1 @@
+"""From messages to the exact tokens that are sampled and trained."""

@@ -1,0 +1,117 @@
+"""Renders a chat template and encodes the result, without letting message text turn into control tokens."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.ext import loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from actors.engines.protocol import Vocabulary
+from actors.errors import TaskBrokenError
+from actors.records import Message
+from actors.tokens.tool_calls import ToolFormat
+
+Tools = Sequence[Mapping[str, Any]]
+
+_REPLY = "sandloop-stand-in-reply"
+# These tags only mark spans for supervised training.
+_GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("(" + ("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)") + ")")
+
+
+class ChatTemplate:
+    """Renders as transformers does. That library is not used, because it would load torch into every env worker."""
+
+    def __init__(self, vocabulary: Vocabulary, variables: Mapping[str, Any] | None = None) -> None:
+        self.vocabulary = vocabulary
+        self._tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._added_ids = {token.content: token_id for token_id, token in added.items()}
+        # Some vocabularies add plain words or runs of spaces, which mean nothing to a template.
+        markers = [token.content for token in added.values() if token.special or token.content[0] in "<["]
+        self._markers = _any_of(markers)
+        self._special = _any_of([token.content for token in added.values() if token.special])
+        self._shield = f"\ue000{secrets.token_hex(8)}"
+        jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+        jinja.filters["tojson"] = _to_json
+        jinja.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
+        source = _GENERATION_TAG.sub(
+            lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", vocabulary.chat_template
+        )
+        self._template = jinja.from_string(source, globals={**vocabulary.special_tokens, **(variables or {})})
+
+    @cached_property
+    def tool_format(self) -> ToolFormat | None:
+        """Found by trying, since some templates drop tools without a word."""
+        tool = {"type": "function", "function": {"name": _REPLY, "description": "", "parameters": {"properties": {}}}}
+        text = self._render([{"role": "user", "content": "."}], [tool])
+        if _REPLY not in text or "<tool_call>" not in text:
+            return None
+        return "xml" if "<function=" in text else "json"
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))
+
+    def opening(self, messages: Sequence[Message], tools: Tools | None) -> list[int]:
+        """The prompt for the first reply. Its author may use markers such as `<think>`, but no special token."""
+        shielded = [self._shielded(m, self._markers if m["role"] == "tool" else self._special) for m in messages]
+        return self._encode(self._render(shielded, tools))
+
+    def continuation(self, messages: Sequence[Message], tools: Tools | None) -> list[int]:
+        """All that follows a reply's text, from its end token to the start of the next reply.
+
+        It is rendered after a stand-in history: templates rewrite earlier turns, and the real ones must stay as they
+        were sampled. The cost does not grow with the conversation either.
+        """
+        stand_in = [{"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY}]
+        text = self._render([*stand_in, *(self._shielded(message, self._markers) for message in messages)], tools)
+        return self._encode(text.partition(_REPLY)[2])
+
+    def _render(self, messages: Sequence[Message], tools: Tools | None) -> str:
+        try:
+            return self._template.render(messages=messages, tools=tools, add_generation_prompt=True)
+        except TemplateError as error:
+            raise TaskBrokenError(f"the model's chat template refuses these messages: {error}") from error
+
+    def _shielded(self, message: Message, tokens: re.Pattern[str]) -> Message:
+        """Breaks each token's spelling, so that neither the template nor the tokenizer recognises it."""
+        if not isinstance(content := message.get("content"), str):
+            return message
+        # A lone surrogate, which JSON can carry, cannot be encoded.
+        content = content.encode(errors="replace").decode()
+        return {**message, "content": tokens.sub(lambda token: token[0][0] + self._shield + token[0][1:], content)}
+
+    @cached_property
+    def _text_tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_str(json.dumps(json.loads(self.vocabulary.tokenizer_json) | {"added_tokens": []}))
+
+    def _encode(self, text: str) -> list[int]:
+        if self._shield not in text:
+            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        ids = []
+        for index, piece in enumerate(self._markers.split(text)):
+            if index % 2:
+                ids.append(self._added_ids[piece])
+            else:
+                ids += self._text_tokenizer.encode(piece.replace(self._shield, ""), add_special_tokens=False).ids
+        return ids

@@ -1,0 +1,109 @@
+"""Reads the actions in a reply: tool calls in Qwen's JSON or XML form, or fenced blocks."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+ToolFormat = Literal["json", "xml"]
+
+FENCE_STOP = ("```", "\n```")
+"""The `stop_after` that ends a reply at its first closing fence."""
+
+_CALL_START, _CALL_END = "<tool_call>", "</tool_call>"
+_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
+_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
+_FUNCTION_END = re.compile(rf"\s*</function>\s*{_CALL_END}")
+_SPACE = re.compile(r"\s*")
+_OPENING_FENCE = re.compile(r"```+[ \t]*([\w+-]*)[ \t]*\r?$")
+
+
+class MalformedCallError(ValueError):
+    """Its message is written for the model to read."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: Mapping[str, Any]
+    """In the XML form every value is a string."""
+
+
+@dataclass(frozen=True, slots=True)
+class FencedBlock:
+    language: str
+    text: str
+    closed: bool
+
+
+def without_reasoning(text: str) -> str:
+    """What a model wrote while thinking is not an action."""
+    _, closed, answer = text.partition("</think>")
+    if closed:
+        return answer
+    return "" if text.lstrip().startswith("<think>") else text
+
+
+def parse_tool_calls(text: str) -> list[ToolCall]:
+    calls = []
+    position = 0
+    while (start := text.find(_CALL_START, position)) >= 0:
+        start += len(_CALL_START)
+        call, position = (_parse_xml if _FUNCTION.match(text, start) else _parse_json)(text, start)
+        calls.append(call)
+    return calls
+
+
+def _skip_space(text: str, position: int) -> int:
+    space = _SPACE.match(text, position)
+    return space.end() if space else position
+
+
+def _parse_json(text: str, start: int) -> tuple[ToolCall, int]:
+    # Decoding first, and looking for the end tag after, lets an argument contain that tag.
+    decoder = json.JSONDecoder(strict=False)
+    try:
+        call, end = decoder.raw_decode(text, _skip_space(text, start))
+        arguments = call.get("arguments", {}) if isinstance(call, dict) else None
+        if isinstance(arguments, str):
+            arguments = decoder.decode(arguments)
+    except (ValueError, RecursionError) as error:
+        raise MalformedCallError(f"The tool call is not valid JSON: {error}.") from None
+    if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
+        raise MalformedCallError('A tool call needs a "name" and an object of "arguments".')
+    end = _skip_space(text, end)
+    if not text.startswith(_CALL_END, end):
+        raise MalformedCallError(f"The tool call does not end with {_CALL_END}.")
+    return ToolCall(call["name"], arguments), end
+
+
+def _parse_xml(text: str, start: int) -> tuple[ToolCall, int]:
+    function = _FUNCTION.match(text, start)
+    assert function is not None
+    arguments, position = {}, function.end()
+    while parameter := _PARAMETER.match(text, position):
+        end = text.find("</parameter>", parameter.end())
+        if end < 0:
+            raise MalformedCallError(f"The parameter {parameter[1]} does not end with </parameter>.")
+        arguments[parameter[1]] = text[parameter.end() : end].removeprefix("\n").removesuffix("\n")
+        position = end + len("</parameter>")
+    if not (closing := _FUNCTION_END.match(text, position)):
+        raise MalformedCallError(f"The tool call does not end with </function> and {_CALL_END}.")
+    return ToolCall(function[1], arguments), closing.end()
+
+
+def fenced_blocks(text: str) -> list[FencedBlock]:
+    blocks = []
+    language: str | None = None
+    lines: list[str] = []
+    for line in text.split("\n"):
+        if language is None:
+            if opening := _OPENING_FENCE.search(line):
+                language, lines = opening[1].lower(), []
+        elif line.lstrip().startswith("```"):
+            blocks.append(FencedBlock(language, "\n".join(lines), closed=True))
+            language = None
+        else:
+            lines.append(line)
+    return blocks if language is None else [*blocks, FencedBlock(language, "\n".join(lines), closed=False)]

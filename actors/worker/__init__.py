@@ -1,0 +1,1 @@
+"""The env worker and one episode's life."""

@@ -1,0 +1,97 @@
+"""The env worker: one event loop that runs hundreds of episodes from start to end, and calls the engines itself."""
+
+import asyncio
+import os
+import resource
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from actors.engines.protocol import Vocabulary
+from actors.records import Assignment, Episode, Event, Need, Task
+from actors.sandboxes.backends import open_backend, sweep
+from actors.tokens.template import ChatTemplate
+from actors.worker.episode import EpisodeRunner
+from actors.worker.policy import EngineRouter, Policy, Sampler
+from actors.worker.settings import WorkerSpec
+from actors.worker.supplier import SandboxSupplier
+
+
+@dataclass(frozen=True, slots=True)
+class Control:
+    """What goes down in the pool's exchange with a worker."""
+
+    live_engines: tuple[int, ...]
+    death_rate: float
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What comes up."""
+
+    events: list[Event]
+    creating: int = 0
+    generating: int = 0
+
+
+class EnvWorker:
+    def __init__(self, spec: WorkerSpec, engines: Mapping[int, Sampler]) -> None:
+        self._spec = spec
+        self._events: list[Event] = []
+        self._engines = EngineRouter(engines, lambda index, why: self._emit("engine_lost", engine=index, error=why))
+        self._episodes: set[asyncio.Task[Any]] = set()
+        self._closing = False
+
+    def _emit(self, event: str, **fields: Any) -> None:
+        self._events.append({"time": time.time(), "event": event, "worker": self._spec.tags.get("worker"), **fields})
+
+    async def start(self, vocabulary: Vocabulary) -> tuple[str, frozenset[Need]]:
+        """Returns its backend's name, and what that provides."""
+        raise_descriptor_limit()
+        self._template = ChatTemplate(vocabulary, self._spec.rollout.template_variables)
+        backend = await open_backend(self._spec.sandbox)
+        self._supplier = SandboxSupplier(backend, self._spec.sandbox, self._spec.tags, self._emit)
+        self._runner = EpisodeRunner(self._spec.env, self._supplier)
+        self._emit("worker_started", backend=backend.name, host=socket.gethostname(), pid=os.getpid())
+        return backend.name, backend.provides
+
+    async def run_episode(self, task: Task, assignment: Assignment) -> Episode:
+        if self._closing:
+            raise asyncio.CancelledError
+        policy = Policy(self._template, self._engines, self._spec.rollout, assignment)
+        # A task of its own, so that `close` can wait for its sandbox even after the driver has cancelled the call.
+        running = asyncio.create_task(
+            self._runner.run(task, assignment, policy), name=f"episode {assignment.episode_id}"
+        )
+        self._episodes.add(running)
+        running.add_done_callback(self._episodes.discard)
+        return replace(await running, segments=policy.segments)
+
+    async def exchange(self, control: Control) -> Report:
+        self._engines.keep_only(control.live_engines)
+        self._runner.death_rate = control.death_rate
+        return self._report()
+
+    def _report(self) -> Report:
+        events, self._events = self._events, []
+        return Report(events, self._supplier.creating, self._engines.in_flight)
+
+    async def sweep(self, tags: Mapping[str, str]) -> list[str]:
+        return await sweep(self._supplier.backend, tags)
+
+    async def close(self) -> Report:
+        """End every episode, and wait until its sandbox is destroyed."""
+        self._closing = True
+        for episode in self._episodes:
+            if not episode.cancelling():
+                episode.cancel()
+        await asyncio.gather(*self._episodes, return_exceptions=True)
+        return self._report()
+
+
+def raise_descriptor_limit() -> None:
+    """A local sandbox holds three descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,131 @@
+"""One episode's life: a sandbox, a rollout, and exactly one `Episode`, whatever goes wrong."""
+
+import asyncio
+import math
+import time
+import traceback
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+from actors.envs.loading import load_environment
+from actors.envs.protocol import Generate, Grade, Reply
+from actors.envs.settings import EnvSettings
+from actors.errors import EpisodeError, KilledSandboxError, OutOfTokensError, SandboxLostError
+from actors.records import Assignment, Episode, Message, Outcome, Task
+from actors.tokens.template import Tools
+from actors.worker.blame import reward_without_grade, trials_to_convict
+from actors.worker.episode_sandbox import PreparedSandbox
+from actors.worker.supplier import SandboxSupplier
+
+INITIAL_DEATH_RATE = 0.02
+
+
+class _Recorder:
+    def __init__(self, generate: Generate) -> None:
+        self._generate, self.has_tools = generate, generate.has_tools
+        self.replies: list[Reply] = []
+        self.ran_out = False
+
+    async def __call__(
+        self, messages: Sequence[Message], *, tools: Tools | None = None, stop_after: tuple[str, ...] = ()
+    ) -> Reply:
+        try:
+            self.replies.append(await self._generate(messages, tools=tools, stop_after=stop_after))
+        except OutOfTokensError:
+            self.ran_out = True
+            raise
+        return self.replies[-1]
+
+
+class _SurvivedError(Exception):
+    """The replay got past the turn at which the sandbox had died."""
+
+
+class _Replay:
+    def __init__(self, recorded: _Recorder) -> None:
+        self.has_tools, self._ran_out, self.left = recorded.has_tools, recorded.ran_out, deque(recorded.replies)
+
+    async def __call__(
+        self, messages: Sequence[Message], *, tools: Tools | None = None, stop_after: tuple[str, ...] = ()
+    ) -> Reply:
+        if not self.left:
+            raise OutOfTokensError if self._ran_out else _SurvivedError
+        return self.left.popleft()
+
+
+class EpisodeRunner:
+    def __init__(self, settings: EnvSettings, supplier: SandboxSupplier) -> None:
+        self._settings, self._supplier = settings, supplier
+        self.environment = load_environment(settings)
+        self.death_rate = INITIAL_DEATH_RATE
+        """The chance that a sandbox dies in any one turn, in the whole run."""
+
+    async def run(self, task: Task, assignment: Assignment, generate: Generate) -> Episode:
+        """Raises nothing but `CancelledError`."""
+        started, recorder = time.monotonic(), _Recorder(generate)
+        sandbox = PreparedSandbox(self._supplier, self.environment, task, assignment.episode_id)
+        deadline = asyncio.timeout(self._settings.episode_timeout)
+        episode = Episode(assignment.episode_id, task.id, assignment.group_id, Outcome.INTERNAL_ERROR, image=task.image)
+        try:
+            async with deadline:
+                grade = await self._graded(task, sandbox, recorder, assignment.episode_id)
+            episode = replace(episode, outcome=grade.outcome, reward=grade.reward)
+        except EpisodeError as error:
+            episode = replace(episode, outcome=error.outcome, detail=str(error))
+        except Exception:
+            if deadline.expired():
+                episode = replace(episode, outcome=Outcome.DEADLINE, detail="it took longer than env.episode_timeout")
+            else:
+                episode = replace(episode, detail=traceback.format_exc())
+        if episode.reward is None:
+            episode = replace(
+                episode, reward=reward_without_grade(episode.outcome, self.environment.lowest_reward, self._settings)
+            )
+        return replace(
+            episode,
+            turns=tuple(sandbox.turns),
+            grader=sandbox.grader_log,
+            truncated=bool(recorder.replies) and recorder.replies[-1].truncated,
+            seconds=time.monotonic() - started,
+        )
+
+    async def _graded(self, task: Task, sandbox: PreparedSandbox, recorder: _Recorder, episode_id: str) -> Grade:
+        try:
+            async with sandbox:
+                result = await self.environment.rollout(task, sandbox, recorder)
+        except SandboxLostError:
+            if sandbox.was_set_up and await self._kills_fresh_sandboxes(task, recorder, episode_id):
+                raise KilledSandboxError("its last turn kills every fresh sandbox too") from None
+            raise
+        grade = result if isinstance(result, Grade) else Grade(result)
+        if not math.isfinite(grade.reward):
+            raise ValueError(f"the environment returned the reward {grade.reward}")
+        return replace(grade, reward=float(grade.reward))
+
+    async def _kills_fresh_sandboxes(self, task: Task, recorded: _Recorder, episode_id: str) -> bool:
+        """Without this, a policy could escape a low reward by breaking its sandbox."""
+        if not self._settings.replay or not recorded.replies:
+            return False
+        deaths = 0
+        # The rate is read anew each time: if these deaths are an outage, it is rising.
+        while (needed := trials_to_convict(self.death_rate)) is not None:
+            if deaths >= needed:
+                return True
+            if not await self._dies_again(task, _Replay(recorded), episode_id):
+                return False
+            deaths += 1
+        return False
+
+    async def _dies_again(self, task: Task, replay: _Replay, episode_id: str) -> bool:
+        try:
+            async with PreparedSandbox(self._supplier, self.environment, task, episode_id) as sandbox:
+                # The control: a sandbox that cannot run a harmless command says nothing about the policy.
+                await sandbox.run("true", timeout=self._supplier.settings.probe_timeout)
+                try:
+                    await self.environment.rollout(task, sandbox, replay)
+                except SandboxLostError:
+                    return not replay.left
+        except (EpisodeError, _SurvivedError):
+            pass
+        return False

@@ -1,0 +1,139 @@
+"""The sandbox as an environment sees it: prepared in the background, with a deadline on every call."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Self, TypeVar
+
+from actors.envs.protocol import Environment
+from actors.errors import DiskLimitError, MemoryLimitError, SandboxLostError, TaskBrokenError
+from actors.records import File, GraderLog, Task, Turn
+from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader, Sandbox, Shell
+from actors.worker.supplier import SandboxSupplier
+
+T = TypeVar("T")
+_TRANSFER_TIMEOUT = 600.0
+
+
+async def _watched(sandbox: Sandbox, call: Awaitable[T], expected: float, deadline: float, patience: float) -> T:
+    """Once a call is later than `expected`, the sandbox must keep answering probes, until the `deadline`."""
+    pending = asyncio.ensure_future(call)
+    loop = asyncio.get_running_loop()
+    give_up = loop.time() + deadline + 4 * patience
+    try:
+        while not (await asyncio.wait([pending], timeout=expected + patience))[0]:
+            expected = 0
+            try:
+                async with asyncio.timeout(patience):
+                    await sandbox.probe()
+            except TimeoutError:
+                if not pending.done():
+                    raise SandboxLostError("a call got no answer, and neither did the probe") from None
+            if loop.time() > give_up and not pending.done():
+                raise SandboxLostError("the sandbox answers probes, but lost a call")
+        return pending.result()
+    finally:
+        if not pending.cancel() and not pending.cancelled():
+            pending.exception()
+
+
+class _GuardedShell:
+    def __init__(self, reach: Callable[[], Awaitable[tuple[Sandbox, Shell]]], patience: float) -> None:
+        self._reach, self._patience = reach, patience
+
+    async def run(
+        self, command: str, *, timeout: float, env: Mapping[str, str] | None = None, max_output: int = MAX_OUTPUT
+    ) -> CommandResult:
+        sandbox, shell = await self._reach()
+        call = shell.run(command, timeout=timeout, env=env, max_output=max_output)
+        return await _watched(sandbox, call, timeout, timeout, self._patience)
+
+    async def upload(self, files: Mapping[str, File]) -> None:
+        sandbox, shell = await self._reach()
+        await _watched(sandbox, shell.upload(files), 0, _TRANSFER_TIMEOUT, self._patience)
+
+    async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
+        sandbox, shell = await self._reach()
+        return await _watched(sandbox, shell.download(path, max_bytes=max_bytes), 0, _TRANSFER_TIMEOUT, self._patience)
+
+
+class _GuardedGrader(_GuardedShell):
+    def __init__(self, sandbox: Sandbox, grader: Grader, patience: float) -> None:
+        async def reach() -> tuple[Sandbox, Shell]:
+            return sandbox, grader
+
+        super().__init__(reach, patience)
+        self.tests_dir, self.verifier_dir = grader.tests_dir, grader.verifier_dir
+
+
+class _GuardedSandbox(_GuardedShell):
+    """An `EpisodeSandbox` that waits for `_sandbox`."""
+
+    def __init__(self, supplier: SandboxSupplier) -> None:
+        super().__init__(self._reach_agent, supplier.settings.probe_timeout)
+        self.provides = supplier.backend.provides
+        self.turns: list[Turn] = []
+        self.grader_log = GraderLog()
+        self._sandbox: asyncio.Future[Sandbox] = asyncio.get_running_loop().create_future()
+
+    async def _reach_agent(self) -> tuple[Sandbox, Shell]:
+        sandbox = await asyncio.shield(self._sandbox)
+        return sandbox, sandbox
+
+    async def ready(self) -> None:
+        await self._reach_agent()
+
+    async def grader(self) -> Grader:
+        sandbox, _ = await self._reach_agent()
+        grader = await _watched(sandbox, sandbox.grader(), 0, _TRANSFER_TIMEOUT, self._patience)
+        return _GuardedGrader(sandbox, grader, self._patience)
+
+    def record(self, entry: Turn | GraderLog) -> None:
+        if isinstance(entry, Turn):
+            self.turns.append(entry)
+        else:
+            self.grader_log = entry
+
+
+class PreparedSandbox(_GuardedSandbox):
+    """Entering starts the create and the set-up. Leaving destroys the sandbox, however far they got."""
+
+    def __init__(self, supplier: SandboxSupplier, environment: Environment, task: Task, episode_id: str) -> None:
+        super().__init__(supplier)
+        self._supplier, self._environment, self._task, self._episode_id = supplier, environment, task, episode_id
+        self._destroying = False
+
+    @property
+    def was_set_up(self) -> bool:
+        return self._sandbox.done() and self._sandbox.exception() is None
+
+    async def __aenter__(self) -> Self:
+        self._holding = asyncio.create_task(self._hold(), name=f"sandbox of {self._episode_id}")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # After a failed set-up it is already destroying, which a cancellation would cut short.
+        if not self._destroying:
+            self._holding.cancel()
+        await asyncio.wait([self._holding])
+        if self._sandbox.done():
+            self._sandbox.exception()  # Tells asyncio that it is known.
+
+    async def _hold(self) -> None:
+        try:
+            async with self._supplier.lease(self._task, self._episode_id) as sandbox:
+                try:
+                    await self._set_up(sandbox)
+                    self._sandbox.set_result(sandbox)
+                    await asyncio.Event().wait()
+                finally:
+                    self._destroying = True
+        except Exception as error:
+            self._sandbox.set_exception(error)
+
+    async def _set_up(self, sandbox: Sandbox) -> None:
+        unprepared = _GuardedSandbox(self._supplier)
+        unprepared._sandbox.set_result(sandbox)
+        try:
+            await self._environment.set_up(self._task, unprepared)
+        except (MemoryLimitError, DiskLimitError) as error:
+            raise TaskBrokenError(f"in set-up, {error}") from error

@@ -1,0 +1,26 @@
+"""The `rollout` section, and all that an env worker is started with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field
+
+from actors.envs.settings import EnvSettings
+from actors.sandboxes.settings import SandboxSettings
+from actors.settings import Settings
+
+
+class RolloutSettings(Settings):
+    temperature: float = Field(1.0, ge=0, description="The sampling temperature. Training needs more than 0.")
+    turn_tokens: int = Field(1024, ge=1, description="Tokens in one reply.")
+    max_tokens: int = Field(8192, ge=2, description="Tokens in a whole episode, with its prompt and observations.")
+    template_variables: dict[str, Any] = Field({}, description="For the chat template, such as `enable_thinking`.")
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    env: EnvSettings
+    sandbox: SandboxSettings
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    tags: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,124 @@
+"""Each command's result, as fields for `--json` and as text for people."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from actors.errors import BadInputError
+from actors.records import Blame
+from orchestrator import jobs
+from orchestrator.config import RECIPES, Config, load_config
+from orchestrator.ops.check import check
+from orchestrator.ops.play import play
+from orchestrator.plan import Plan, plan_evaluation, plan_training
+from orchestrator.signals import run_until_signalled
+from orchestrator.tasks.text import decode_text
+
+Overrides = dict[str, str]
+_MAX_LISTED = 30
+
+
+@dataclass(frozen=True)
+class Result:
+    fields: dict[str, Any]
+    text: str
+    ok: bool = True
+
+
+def _listed(lines: list[str]) -> list[str]:
+    more = [f"... and {len(lines) - _MAX_LISTED} more; --json lists them all."] if len(lines) > _MAX_LISTED else []
+    return lines[:_MAX_LISTED] + more
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.2f}"
+
+
+def _dry_run(plan: Plan) -> Result:
+    settings = plan.config.shareable()
+    settings["run"]["dir"] = str(plan.config.run.folder)
+    settings["pool"]["workers"] = plan.config.pool.worker_count
+    settings["grpo"]["max_staleness"] = plan.config.grpo.staleness_bound
+    counts = f"# {len(plan.train_tasks)} tasks to train on, {len(plan.eval_tasks)} to evaluate.\n"
+    return Result(settings, counts + tomli_w.dumps(settings).rstrip())
+
+
+def _train(arguments: Namespace, overrides: Overrides) -> Result:
+    config = load_config(arguments.config, overrides)
+    if arguments.dry_run:
+        return _dry_run(plan_training(config))
+    result = jobs.train(config)
+    lines = [f"Trained {result.steps} steps in {result.seconds:.0f} s."]
+    if result.held_out_before is not None:
+        lines.append(
+            f"Held-out reward: {_number(result.held_out_before)} before, {_number(result.held_out_after)} after."
+        )
+    lines += _listed([f"Set aside {task_id}: {why}" for task_id, why in result.set_aside.items()])
+    return Result(asdict(result), "\n".join([*lines, f"Model: {result.model}"]))
+
+
+def _eval(arguments: Namespace, overrides: Overrides) -> Result:
+    config = load_config(arguments.config, overrides)
+    if arguments.dry_run:
+        return _dry_run(plan_evaluation(config))
+    result, folder = jobs.evaluate(config)
+    width = max(len(task.id) for task in result.tasks)
+    worst_first = sorted(result.tasks, key=lambda task: (task.mean_reward is not None, task.mean_reward))
+    lines = _listed(
+        [f"{t.id:<{width}}  reward {_number(t.mean_reward)}  passed {t.passed} of {t.graded}" for t in worst_first]
+    )
+    lines.append(
+        f"Mean reward {_number(result.mean_reward)} over {result.episodes} episodes, {result.excluded} excluded."
+    )
+    lines += [
+        "  ".join(f"pass@{k} {chance:.2f}" for k, chance in result.pass_at.items()),
+        f"Episodes: {folder}/episodes",
+    ]
+    return Result(asdict(result) | {"run_dir": str(folder)}, "\n".join(lines), ok=result.mean_reward is not None)
+
+
+def _config_for_tasks(source: str, overrides: Overrides) -> Config:
+    is_config = source.endswith(".toml") or (source in RECIPES and not Path(source).exists())
+    if Path(source).name == "task.toml":
+        source, is_config = str(Path(source).parent), False
+    return load_config(source, overrides) if is_config else load_config(None, {"tasks.path": source} | overrides)
+
+
+def _check(arguments: Namespace, overrides: Overrides) -> Result:
+    result = run_until_signalled(check(_config_for_tasks(arguments.tasks, overrides)))
+    lines = _listed([f"{broken.id}: {broken.why}" for broken in result.broken])
+    lines.append(f"{result.ok} of {result.tasks} tasks are sound ({result.backend}, {result.seconds:.1f} s).")
+    if result.without_solution:
+        lines.append(f"{len(result.without_solution)} have no reference solution, so only doing nothing was tried.")
+    return Result(asdict(result), "\n".join(lines), ok=not result.broken)
+
+
+def _play(arguments: Namespace, overrides: Overrides) -> Result:
+    config = _config_for_tasks(arguments.tasks, overrides)
+    try:
+        answer = (
+            None if arguments.answer is None else decode_text(Path(arguments.answer).read_bytes(), arguments.answer)
+        )
+    except OSError as error:
+        raise BadInputError(f"--answer: {arguments.answer}: {error.strerror}.") from None
+    episode = run_until_signalled(play(config, arguments.task, arguments.commands, answer, arguments.episode))
+    seen_already = not (arguments.commands or arguments.episode)
+    lines = [] if seen_already else [f"$ {turn.command}\n{turn.observation}" for turn in episode.turns]
+    lines += [f"Grader: {episode.grader.output.strip()}"] if episode.grader.output.strip() else []
+    reward = "Excluded" if episode.reward is None else f"Reward {episode.reward:g}"
+    lines.append(f"{reward} ({episode.outcome}, blame: {episode.blame}). {episode.detail}".rstrip())
+    fields = {name: getattr(episode, name) for name in ("task_id", "reward", "outcome", "blame", "detail")}
+    fields |= {"turns": [asdict(turn) for turn in episode.turns], "grader": asdict(episode.grader)}
+    return Result(fields, "\n".join(lines), ok=episode.blame not in (Blame.INFRA, Blame.TASK))
+
+
+COMMANDS: dict[str, Callable[[Namespace, Overrides], Result]] = {
+    "train": _train,
+    "eval": _eval,
+    "check": _check,
+    "play": _play,
+}

@@ -1,0 +1,1 @@
+"""Ray, and the actors that a run starts on it."""

@@ -1,0 +1,141 @@
+"""Starts all of a run's actors, and ends them however the run ends."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from actors.engines.settings import EngineSpec
+from actors.errors import BadInputError
+from actors.learner.settings import LearnerSpec
+from actors.modeling.settings import Hardware
+from actors.records import Event
+from actors.remote import Remote
+from actors.sandboxes.backends import refuse_unmet_needs
+from actors.worker.env_worker import EnvWorker
+from actors.worker.settings import WorkerSpec
+from orchestrator.cluster.engine_group import EngineGroup
+from orchestrator.cluster.learner_group import LearnerGroup
+from orchestrator.cluster.ray_session import has_gpus, wait_for_room
+from orchestrator.config import Config
+from orchestrator.plan import Plan
+from orchestrator.pool.environment_pool import EnvironmentPool
+from orchestrator.telemetry.journal import Journal
+from orchestrator.telemetry.watchdog import Watchdog
+
+log = logging.getLogger("sandloop")
+
+# Ray's CPUs are bookkeeping, not limits. These let a whole run fit on two cores, and still refuse absurd counts.
+_MODEL_CPUS, _WORKER_CPUS = 0.25, 0.0625
+_STACKS_TIMEOUT = 5.0
+_PLACEMENT_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class Fleet:
+    engines: EngineGroup
+    pool: EnvironmentPool
+    learners: LearnerGroup | None
+
+    @property
+    def actors(self) -> list[Remote[Any]]:
+        return [*self.engines.actors, *(self.learners.actors if self.learners else ()), *self.pool.actors]
+
+    def stacks(self) -> dict[str, str]:
+        return {actor.name: actor.stacks(_STACKS_TIMEOUT) for actor in self.actors}
+
+
+@asynccontextmanager
+async def running_fleet(plan: Plan, run_id: str, journal: Journal, watchdog: Watchdog) -> AsyncIterator[Fleet]:
+    """Learners are started only if the plan has tasks to train on."""
+    config = plan.config
+    async with AsyncExitStack() as stack:
+        async with watchdog.phase("start", deadline=config.run.phase_timeout):
+            fleet = await _spawn(config, bool(plan.train_tasks), run_id, journal, stack)
+            watchdog.actor_stacks = fleet.stacks
+            await _wait_for_nodes(fleet.actors)
+            await asyncio.gather(_start_rollouts(fleet, plan), *([fleet.learners.start()] if fleet.learners else []))
+        yield fleet
+
+
+async def _spawn(config: Config, training: bool, run_id: str, journal: Journal, stack: AsyncExitStack) -> Fleet:
+    on_gpus = config.run.device == "cuda" or (config.run.device == "auto" and has_gpus())
+    kind = config.engine.kind if config.engine.kind != "auto" else "vllm" if on_gpus else "transformers"
+    engine_count, worker_count = config.engine.count, config.pool.worker_count
+    learner_count = config.learner.count if training else 0
+    model_engines = 0 if kind == "scripted" else engine_count
+    await wait_for_room(
+        {
+            "GPU": (model_engines + learner_count) * on_gpus,
+            "CPU": (engine_count + learner_count) * _MODEL_CPUS + worker_count * _WORKER_CPUS,
+        },
+        f"engine.count {engine_count}, learner.count {learner_count}, pool.workers {worker_count}",
+        config.run.wait_for_nodes,
+    )
+    # On-policy, engines and learners take turns, so each side may use every core.
+    at_once = model_engines + learner_count if config.grpo.async_steps else max(model_engines, learner_count)
+    hardware = Hardware("cuda" if on_gpus else "cpu", sharing=max(at_once, 1))
+    engine_spec = EngineSpec(
+        config.engine.model_copy(update={"kind": kind}), config.model, hardware, config.rollout.max_tokens
+    )
+    engines = EngineGroup(engine_spec, journal.emit, num_cpus=_MODEL_CPUS, num_gpus=int(on_gpus and model_engines > 0))
+    stack.push_async_callback(engines.close)
+    learners = None
+    if training:
+        spec = LearnerSpec(
+            config.learner, config.grpo.loss_settings(), config.model, hardware, config.rollout.temperature
+        )
+        learners = LearnerGroup(spec, num_cpus=_MODEL_CPUS, num_gpus=int(on_gpus))
+        stack.push_async_callback(learners.close)
+    pool = _new_pool(config, run_id, engines, journal)
+    stack.push_async_callback(pool.close)
+    journal.emit("actors_requested", device=hardware.device, engine=kind, engines=engine_count, learners=learner_count)
+    return Fleet(engines, pool, learners)
+
+
+def _new_pool(config: Config, run_id: str, engines: EngineGroup, journal: Journal) -> EnvironmentPool:
+    permits = max(1, config.sandbox.creates_in_flight // config.pool.worker_count)
+    sandbox = config.sandbox.model_copy(update={"creates_in_flight": permits})
+
+    def spawn(tags: dict[str, str]) -> Remote[EnvWorker]:
+        return Remote(
+            f"env worker {tags['worker']}",
+            "actors.worker.env_worker:EnvWorker",
+            WorkerSpec(config.env, sandbox, config.rollout, tags),
+            engines.samplers(),
+            num_cpus=_WORKER_CPUS,
+            scheduling_strategy="SPREAD",
+        )
+
+    def record(events: Sequence[Event]) -> None:
+        journal.write(events)
+        for event in events:
+            if event["event"] == "engine_lost":
+                engines.lose(event["engine"], event["error"])
+
+    name = config.env.kind.rpartition(":")[2]
+    return EnvironmentPool(name, config.pool, spawn, {"app": "sandloop", "run": run_id}, engines.live, record)
+
+
+async def _wait_for_nodes(actors: Sequence[Remote[Any]]) -> None:
+    """The cluster's totals can be enough while no single node has room for an actor."""
+    pings = {asyncio.ensure_future(actor.ping()): actor.name for actor in actors}
+    try:
+        done, unplaced = await asyncio.wait(pings, timeout=_PLACEMENT_TIMEOUT)
+        await asyncio.gather(*done)
+    finally:
+        for ping in pings:
+            ping.cancel()
+    if unplaced:
+        names = ", ".join(sorted(pings[ping] for ping in unplaced))
+        raise BadInputError(
+            f"The run needs {len(actors)} actors, but the Ray cluster found room for {len(done)}: not {names}."
+        )
+
+
+async def _start_rollouts(fleet: Fleet, plan: Plan) -> None:
+    for backend, provides in await fleet.pool.start(await fleet.engines.start()):
+        refuse_unmet_needs(backend, provides, plan.config.sandbox, plan.train_tasks + plan.eval_tasks)
+        log.info("Sandboxes: %s, up to %d at a time.", backend, plan.config.pool.size)

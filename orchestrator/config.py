@@ -1,0 +1,177 @@
+"""All of a run's settings: a TOML file or a built-in recipe, with dotted overrides on top."""
+
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, get_origin
+
+from pydantic import BaseModel, Field, ValidationError
+
+from actors.engines.settings import EngineSettings
+from actors.envs.settings import EnvSettings
+from actors.errors import BadInputError
+from actors.learner.settings import LearnerSettings
+from actors.modeling.settings import ModelSettings
+from actors.sandboxes.settings import SandboxSettings
+from actors.settings import Delay, Duration, Settings
+from actors.worker.settings import RolloutSettings
+from orchestrator.evaluation import EvalSettings
+from orchestrator.pool.settings import PoolSettings
+from orchestrator.scheduler import GrpoSettings
+from orchestrator.tasks.settings import TaskSettings
+from orchestrator.tasks.text import parse_toml
+from orchestrator.telemetry.wandb_sink import WandbSettings
+from orchestrator.telemetry.watchdog import WatchdogSettings
+
+RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+_UNREPRODUCIBLE = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_SECRET = re.compile(r"(^|_)(token|secret|password|key)$", re.IGNORECASE)
+_MAX_EPISODES_AHEAD = 1_000_000
+
+
+class RunSettings(Settings):
+    name: str = Field("run", pattern=r"^[^/\x00]+$", description="Unset: the name of the config file.")
+    dir: str | None = Field(None, description="The run folder. Unset: `runs/<name>`.")
+    steps: int = Field(100, ge=1, description="Training steps.")
+    seed: int = Field(0, ge=0, description="Seeds the order of tasks and the sampling.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` uses GPUs if the cluster has any.")
+    export_every: int = Field(0, ge=0, description="Steps between model exports. The last step is always exported.")
+    wait_for_nodes: Delay = Field(30, description="How long a cluster that is too small may take to grow.")
+    phase_timeout: Duration = Field("2h", description="Deadline for the start, one training step, or one export.")
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.dir or f"runs/{self.name}").expanduser()
+
+
+class Config(Settings):
+    format: Literal[1] = 1
+    run: RunSettings = RunSettings()
+    model: ModelSettings = ModelSettings()
+    tasks: TaskSettings = TaskSettings()
+    env: EnvSettings = EnvSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+    pool: PoolSettings = PoolSettings()
+    engine: EngineSettings = EngineSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    learner: LearnerSettings = LearnerSettings()
+    grpo: GrpoSettings = GrpoSettings()
+    eval: EvalSettings = EvalSettings()
+    wandb: WandbSettings = WandbSettings()
+    watchdog: WatchdogSettings = WatchdogSettings()
+
+    def shareable(self) -> dict[str, Any]:
+        """For files, the screen and wandb: without unset values, or options whose name suggests a secret."""
+        shareable: dict[str, Any] = _without_secrets(self.model_dump(mode="json"))
+        return shareable
+
+
+def _without_secrets(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_secrets(item) for key, item in value.items() if item is not None and not _SECRET.search(key)}
+
+
+def sections() -> dict[str, type[BaseModel]]:
+    annotations = {name: field.annotation for name, field in Config.model_fields.items()}
+    return {name: kind for name, kind in annotations.items() if isinstance(kind, type) and issubclass(kind, Settings)}
+
+
+def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """`overrides` has dotted keys. A value that is text is read as it would be on the command line."""
+    values = _read(str(source)) if source else {}
+    from_file = {f"{section}.{key}" for section, table in values.items() if isinstance(table, dict) for key in table}
+    for key, value in (overrides or {}).items():
+        _override(values, key, value)
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        key, problem = _explain(error)
+        raise BadInputError(f"{source}: {problem}" if key in from_file - set(overrides or ()) else problem) from None
+    _check_sizes(config)
+    return config
+
+
+def _read(source: str) -> dict[str, Any]:
+    path = Path(source).expanduser()
+    if not path.is_file():
+        if source not in RECIPES:
+            raise BadInputError(
+                f"{source}: no such file, and no such built-in recipe (there are: {', '.join(RECIPES)})."
+            )
+        path = RECIPES[source]
+    try:
+        values = parse_toml(path.read_bytes(), source)
+    except OSError as error:
+        raise BadInputError(f"{source}: {error.strerror}.") from None
+    if isinstance(run := values.setdefault("run", {}), dict):
+        run.setdefault("name", path.stem)
+    return values
+
+
+def _override(values: dict[str, Any], key: str, value: Any) -> None:
+    path = key.split(".")
+    path[:2] = [name.replace("-", "_") for name in path[:2]]
+    section = sections().get(path[0])
+    field = section.model_fields.get(path[1]) if section and len(path) > 1 else None
+    if field is None or (len(path) > 2 and get_origin(field.annotation) is not dict):
+        raise BadInputError(_unknown(".".join(path)))
+    if isinstance(value, str) and get_origin(field.annotation) in (list, dict):
+        value = _literal(value)
+    elif isinstance(value, str) and field.default is None and value.lower() in ("none", "null"):
+        value = None
+    for name in path[:-1]:
+        if not isinstance(values := values.setdefault(name, {}), dict):
+            raise BadInputError(f"{key}: {name} is not a table in the config file.")
+    values[path[-1]] = value
+
+
+def _literal(text: str) -> Any:
+    for parse in (json.loads, lambda text: tomllib.loads(f"value = {text}")["value"]):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return text
+
+
+def _unknown(key: str) -> str:
+    name = key.rpartition(".")[2].lower()
+    if name in _UNREPRODUCIBLE:
+        return f"{key}: only rollout.temperature may shape the sampling, because the learner must reproduce it."
+    known = [f"{section}.{field}" for section, kind in sections().items() for field in kind.model_fields]
+    same_name = [candidate for candidate in known if candidate.endswith("." + name)]
+    close = difflib.get_close_matches(key.lower(), [*known, *sections()], n=1, cutoff=0.85)
+    nearest = close or difflib.get_close_matches(key.lower(), same_name or [*known, *sections()], n=1, cutoff=0)
+    return f"{key}: no such setting. Did you mean {nearest[0]}?"
+
+
+def _explain(error: ValidationError) -> tuple[str, str]:
+    first = error.errors()[0]
+    key = ".".join(map(str, first["loc"][:2]))
+    if first["type"] == "extra_forbidden":
+        return key, _unknown(key)
+    if first["type"] == "model_type":
+        return key, f"{key}: should be a table of settings, written [{key}]."
+    problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
+    return key, f"{key}: {problem}, not {first['input']!r}."
+
+
+def _check_sizes(config: Config) -> None:
+    pool, grpo = config.pool, config.grpo
+    ahead = grpo.prompts_per_step * grpo.samples_per_prompt * (grpo.async_steps + 1)
+    if pool.worker_count > pool.size:
+        raise BadInputError(f"pool.workers is {pool.workers}, more than the {pool.size} slots of pool.size.")
+    if grpo.staleness_bound < grpo.async_steps:
+        raise BadInputError(
+            f"grpo.max_staleness is {grpo.max_staleness}, less than grpo.async_steps ({grpo.async_steps}), "
+            "so groups would start only to be dropped."
+        )
+    if ahead > _MAX_EPISODES_AHEAD:
+        raise BadInputError(
+            f"grpo.prompts_per_step x grpo.samples_per_prompt x (grpo.async_steps + 1) is {ahead:,} episodes at a time; "
+            f"the limit is {_MAX_EPISODES_AHEAD:,}."
+        )

@@ -1,0 +1,42 @@
+"""Runs the held-out tasks. The loop waits for it, so every episode is sampled by exactly the weights it is filed under."""
+
+import asyncio
+
+from actors.records import Episode
+from orchestrator.evaluation import Evaluation, summarise
+from orchestrator.groups import GroupRunner
+from orchestrator.plan import Plan
+from orchestrator.run_folder import RunFolder
+from orchestrator.scheduler import Fate
+from orchestrator.telemetry.episode_store import StoredEpisode
+from orchestrator.telemetry.watchdog import Watchdog
+
+
+class Evaluator:
+    def __init__(self, plan: Plan, runner: GroupRunner, folder: RunFolder, watchdog: Watchdog) -> None:
+        self._plan, self._runner, self._folder, self._watchdog = plan, runner, folder, watchdog
+
+    async def metrics_if_due(self, step: int) -> dict[str, float]:
+        config = self._plan.config
+        if self._plan.eval_tasks and (step % config.eval.every == 0 or step == config.run.steps):
+            return (await self.evaluate(step)).metrics()
+        return {}
+
+    async def evaluate(self, step: int) -> Evaluation:
+        config = self._plan.config
+        settings = config.eval
+        temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
+        # Each group holds its task's files in memory, so only enough start to keep the pool full.
+        at_once = asyncio.Semaphore(2 * config.pool.size // settings.samples + 1)
+
+        async def run(number: int) -> tuple[Episode, ...]:
+            async with at_once:
+                task = self._plan.eval_tasks[number]
+                return await self._runner.run(task, f"eval{step}.{number}", settings.samples, temperature, step)
+
+        async with self._watchdog.phase("eval"):
+            groups = await asyncio.gather(*map(run, range(len(self._plan.eval_tasks))))
+        self._folder.episodes.write_evaluated(
+            step, [StoredEpisode(e, Fate.EVALUATED) for group in groups for e in group]
+        )
+        return summarise(groups, self._plan.highest_reward)

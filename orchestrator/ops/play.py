@@ -1,0 +1,74 @@
+"""`sandloop play`: be the agent."""
+
+import asyncio
+import difflib
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from actors.errors import BadInputError
+from actors.records import Episode, Message, Task
+from orchestrator.config import Config
+from orchestrator.ops.player import Actions, Player, scripted
+from orchestrator.tasks.loading import load_tasks, own_held_out_tasks
+from orchestrator.telemetry.episode_store import EpisodeStore
+from orchestrator.telemetry.progress import printable
+
+
+def _choose(tasks: list[Task], task_id: str | None) -> Task:
+    by_id = {task.id: task for task in tasks}
+    if task_id is None:
+        return tasks[0]
+    if task_id not in by_id:
+        nearest = difflib.get_close_matches(task_id, by_id, n=1, cutoff=0)[0]
+        raise BadInputError(f"--task: there is no task {task_id}. Did you mean {nearest}?")
+    return by_id[task_id]
+
+
+async def _from_stdin(read: Callable[[], str]) -> str:
+    """On a daemon thread: the executor's threads would keep Ctrl-C waiting for the next line."""
+    result: Future[str] = Future()
+    result.set_running_or_notify_cancel()
+    threading.Thread(target=lambda: result.set_result(read()), daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def _interactive(task: Task) -> Actions:
+    # Unbuffered, because a thread that is blocked in a buffered read aborts the interpreter's exit.
+    stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
+    hint = "Type your answer, then Ctrl-D." if task.env == "code" else "Type one command a line; Ctrl-D submits."
+    first = True
+
+    async def next_action(messages: Sequence[Message]) -> str | None:
+        nonlocal first
+        print(printable(messages[-1]["content"]) + (f"\n\n{hint}" if first else ""), file=sys.stderr)
+        first = False
+        if task.env == "code":
+            return await _from_stdin(lambda: stdin.readall().decode(errors="replace"))
+        while True:
+            print("$ ", end="", file=sys.stderr, flush=True)
+            line = await _from_stdin(lambda: stdin.readline().decode(errors="replace"))
+            if not line or line.strip():
+                return line.rstrip("\r\n") or None
+
+    return next_action
+
+
+async def play(
+    config: Config, task_id: str | None, commands: list[str], answer: str | None, episode_id: str | None
+) -> Episode:
+    """With no commands, answer or episode, it reads from stdin."""
+    tasks = load_tasks(config.tasks) + own_held_out_tasks(config.tasks)
+    if episode_id is not None:
+        stored = EpisodeStore(config.run.folder / "episodes").find(episode_id)
+        task = _choose(tasks, stored["task_id"])
+        actions = scripted(*(turn["command"] for turn in stored["turns"] if turn["command"] is not None))
+    else:
+        task = _choose(tasks, task_id)
+        if commands and task.env == "code":
+            raise BadInputError(f"-c: {task.id} is a code task, which takes --answer FILE.")
+        if answer is not None and task.env != "code":
+            raise BadInputError(f"--answer: {task.id} is a terminal task, which takes -c COMMAND.")
+        actions = scripted(answer) if answer is not None else scripted(*commands) if commands else _interactive(task)
+    return await (await Player.for_tasks(config, [task])).play(task, actions)

@@ -1,0 +1,19 @@
+"""The `pool` section."""
+
+from pydantic import Field
+
+from actors.settings import Duration, Settings
+
+# One event loop carries this many episodes with ease.
+_SLOTS_A_WORKER = 256
+
+
+class PoolSettings(Settings):
+    size: int = Field(64, ge=1, le=1_000_000, description="Episodes, and so sandboxes, at one time.")
+    workers: int | None = Field(None, ge=1, description="Env workers that share them. Unset: one for each 256.")
+    retries: int = Field(2, ge=0, description="How often an episode starts again after its worker died.")
+    worker_timeout: Duration = Field(120, description="A worker that is silent for this long is killed and replaced.")
+
+    @property
+    def worker_count(self) -> int:
+        return self.workers or -(-self.size // _SLOTS_A_WORKER)

@@ -1,0 +1,167 @@
+"""Carries out the scheduler's decisions: keeps groups running while the learners train, and yields batches."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Self
+
+from actors.records import Batch, Episode, Sample
+from orchestrator.advantages import advantages, counted_rewards
+from orchestrator.groups import GroupRunner
+from orchestrator.plan import Plan
+from orchestrator.run_folder import RunFolder
+from orchestrator.scheduler import Fate, Group, Order, Scheduler
+from orchestrator.telemetry.episode_store import StoredEpisode
+from orchestrator.telemetry.watchdog import Watchdog
+
+# Also how often a pause after failures is looked at again.
+_POLL = 0.5
+# A step that is long in coming must not gather untrained episodes without bound.
+_MAX_UNSAVED = 2048
+
+
+@dataclass
+class Tally:
+    """What happened to groups since the batch before."""
+
+    fates: Counter[Fate] = field(default_factory=Counter)
+    outcomes: Counter[str] = field(default_factory=Counter)
+    group_means: list[float] = field(default_factory=list)
+    commands: int = 0
+    failed_commands: int = 0
+
+    def add(self, episodes: tuple[Episode, ...]) -> None:
+        self.outcomes.update(episode.outcome for episode in episodes)
+        if rewards := counted_rewards(episodes):
+            self.group_means.append(sum(rewards.values()) / len(rewards))
+        turns = [turn for episode in episodes for turn in episode.turns]
+        self.commands += len(turns)
+        self.failed_commands += sum(turn.timed_out or turn.exit_code is None for turn in turns)
+
+
+@dataclass(frozen=True)
+class Harvest:
+    batch: Batch
+    trained: list[StoredEpisode]
+    tally: Tally
+
+
+class Rollouts:
+    def __init__(self, plan: Plan, runner: GroupRunner, folder: RunFolder, watchdog: Watchdog) -> None:
+        self._config, self._runner, self._folder, self._watchdog = plan.config, runner, folder, watchdog
+        run = plan.config.run
+        self.scheduler = Scheduler(plan.train_tasks, plan.config.grpo, run.steps, run.seed, time.monotonic)
+        self._running: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._changed = asyncio.Event()
+        self._failure: Exception | None = None
+        self._closing = False
+        self._tally = Tally()
+        self._unsaved: list[StoredEpisode] = []
+        self._listed: set[str] = set()
+        self._in_training: list[Group] = []
+
+    async def __aenter__(self) -> Self:
+        self._refill()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._closing = True
+        for _task, stop in self._running.values():
+            stop.set()
+        await asyncio.gather(*(task for task, _stop in self._running.values()))
+        for group in (*self._in_training, *self.scheduler.ready):
+            self._drop(Fate.UNUSED, group)
+        self._save_untrained()
+
+    def describe(self) -> str:
+        size, scheduler = self._config.grpo.prompts_per_step, self.scheduler
+        dropped = "".join(f", {count} {fate}" for fate, count in self._tally.fates.items())
+        return f"{min(len(scheduler.ready), size)} of {size} groups ready, {len(scheduler.running)} running{dropped}"
+
+    async def batches(self) -> AsyncIterator[Harvest]:
+        for step in range(1, self._config.run.steps + 1):
+            async with self._watchdog.phase("rollouts"):
+                self._in_training = await self._next_groups()
+            yield self._harvest(step, self._in_training)
+
+    async def _next_groups(self) -> list[Group]:
+        while True:
+            if self._failure:
+                raise self._failure
+            if groups := self.scheduler.take_batch():
+                return groups
+            self._refill()
+            self._changed.clear()
+            asyncio.get_running_loop().call_later(_POLL, self._changed.set)
+            await self._changed.wait()
+
+    def _harvest(self, step: int, groups: list[Group]) -> Harvest:
+        grpo, trained = self._config.grpo, []
+        for group in groups:
+            by_id = advantages(counted_rewards(group.episodes, grpo.mask_infra_failed), grpo.advantage)
+            trained += [StoredEpisode(e, Fate.TRAINED, by_id[e.id]) for e in group.episodes if e.id in by_id]
+        samples = tuple(Sample(segment, one.advantage or 0.0) for one in trained for segment in one.episode.segments)
+        tally, self._tally = self._tally, Tally()
+        return Harvest(Batch(step, samples), trained, tally)
+
+    def advance(self, harvest: Harvest) -> None:
+        """The batch is trained, and every engine has the new weights."""
+        step, trained = harvest.batch.step, {one.episode.id for one in harvest.trained}
+        for group in self._in_training:
+            self._report(Fate.TRAINED, group, step=step)
+            self._unsaved += [StoredEpisode(e, Fate.EXCLUDED) for e in group.episodes if e.id not in trained]
+        self._in_training = []
+        self._folder.episodes.write_trained(step, harvest.trained)
+        self._save_untrained()
+        for order in self.scheduler.advance(step):
+            self._running[order.number][1].set()
+        self._refill()
+
+    def _refill(self) -> None:
+        for fate, group in self.scheduler.take_dropped():
+            self._drop(fate, group)
+        for task_id in self.scheduler.set_aside.keys() - self._listed:
+            self._listed.add(task_id)
+            self._folder.journal.emit("task_set_aside", task_id=task_id, error=self.scheduler.set_aside[task_id])
+        for order in self.scheduler.start_groups():
+            stop = asyncio.Event()
+            self._running[order.number] = (
+                asyncio.create_task(self._run(order, stop), name=f"group {order.number}"),
+                stop,
+            )
+
+    async def _run(self, order: Order, stop: asyncio.Event) -> None:
+        size, temperature = self._config.grpo.samples_per_prompt, self._config.rollout.temperature
+        try:
+            episodes = await self._runner.run(order.task, f"g{order.number}", size, temperature, order.version, stop)
+            if self._closing:
+                self._drop(Fate.UNUSED, Group(order, episodes))
+                return
+            if not stop.is_set():
+                self._tally.add(episodes)
+            self.scheduler.finish(Group(order, episodes))
+            self._refill()
+        except Exception as error:
+            self._failure = error
+        finally:
+            del self._running[order.number]
+            self._changed.set()
+
+    def _report(self, fate: Fate, group: Group, **fields: int) -> None:
+        order = group.order
+        self._folder.journal.emit(
+            "group_settled", group_id=f"g{order.number}", task_id=order.task.id, fate=fate, **fields
+        )
+
+    def _drop(self, fate: Fate, group: Group) -> None:
+        self._report(fate, group)
+        self._tally.fates[fate] += 1
+        self._unsaved += [StoredEpisode(episode, fate) for episode in group.episodes]
+        if len(self._unsaved) >= _MAX_UNSAVED:
+            self._save_untrained()
+
+    def _save_untrained(self) -> None:
+        unsaved, self._unsaved = self._unsaved, []
+        self._folder.episodes.write_untrained(self.scheduler.version + 1, unsaved)

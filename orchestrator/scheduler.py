@@ -1,0 +1,211 @@
+"""Decides which groups start, and what becomes of each that finishes. Pure: no I/O, and time comes from a clock."""
+
+import itertools
+import random
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from pydantic import Field
+
+from actors.errors import RunError
+from actors.learner.settings import LossSettings
+from actors.records import Blame, Episode, Task
+from actors.settings import Duration
+from orchestrator.advantages import AdvantageForm, counted_rewards, has_spread
+
+_FAILURES_TO_SET_ASIDE = 2
+# If this many groups in a row have a broken task and none has ever worked, the fault is not in single tasks.
+_BROKEN_START = 32
+_MAX_PAUSE = 30.0
+
+
+class GrpoSettings(LossSettings):
+    prompts_per_step: int = Field(8, ge=1, description="Groups in a batch. A group is the episodes of one task.")
+    samples_per_prompt: int = Field(8, ge=2, description="Episodes in a group.")
+    async_steps: int = Field(1, ge=0, description="How many steps ahead of training groups may start; 0 is on-policy.")
+    max_staleness: int | None = Field(
+        None, ge=0, description="Steps by which a group's oldest token may lag. Unset: 4 times `async_steps`."
+    )
+    advantage: AdvantageForm = Field(
+        "centered", description="Reward minus the group's mean; `standard` divides by the spread, `maxrl` by the mean."
+    )
+    active_sampling: bool = Field(True, description="Replace groups whose rewards are all equal.")
+    max_resampling: float = Field(
+        4,
+        ge=0,
+        description="Batches' worth of groups that one step may replace. Further ones fill it, with no advantage.",
+    )
+    mask_infra_failed: bool = Field(
+        True, description="If false, an excluded episode counts as reward 0, as in grpo_fast."
+    )
+    max_idle_steps: int = Field(
+        10, ge=1, description="Stop after this many steps in a row in which no group has spread."
+    )
+    outage_timeout: Duration = Field("30m", description="Stop when every group has been excluded for this long.")
+
+    def loss_settings(self) -> LossSettings:
+        return LossSettings(**{name: getattr(self, name) for name in LossSettings.model_fields})
+
+    @property
+    def staleness_bound(self) -> int:
+        return 4 * self.async_steps if self.max_staleness is None else self.max_staleness
+
+
+class Fate(StrEnum):
+    TRAINED = "trained"
+    FILTERED = "filtered"
+    """Its rewards were all equal."""
+    STALE = "stale"
+    EXCLUDED = "excluded"
+    """Fewer than two of its episodes survived."""
+    UNUSED = "unused"
+    """The run ended first."""
+    EVALUATED = "evaluated"
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    number: int
+    task: Task
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    order: Order
+    episodes: tuple[Episode, ...]
+
+    @property
+    def oldest_version(self) -> int:
+        versions = (episode.oldest_version for episode in self.episodes)
+        return min((version for version in versions if version is not None), default=self.order.version)
+
+
+class Scheduler:
+    def __init__(
+        self, tasks: Sequence[Task], settings: GrpoSettings, steps: int, seed: int, clock: Callable[[], float]
+    ) -> None:
+        self._tasks, self._settings, self._steps, self._clock = tasks, settings, steps, clock
+        self.version = 0
+        """The steps trained so far, whose weights every engine has."""
+        self.running: dict[int, Order] = {}
+        self.ready: list[Group] = []
+        self.set_aside: dict[str, str] = {}
+        """Why each of these tasks is no longer drawn."""
+        self._draws = self._shuffled_for_ever(random.Random(seed))
+        self._numbers = itertools.count(1)
+        self._again: deque[Task] = deque()
+        self._dropped: list[tuple[Fate, Group]] = []
+        self._batches_taken = self._filtered = self._idle_steps = 0
+        self._task_failures: Counter[str] = Counter()
+        self._some_task_worked = False
+        self._lost_in_a_row = 0
+        self._outage_began = self._paused_until = 0.0
+        self._stop: str | None = None
+
+    def _shuffled_for_ever(self, draw: random.Random) -> Iterator[Task]:
+        while usable := [task for task in self._tasks if task.id not in self.set_aside]:
+            draw.shuffle(usable)
+            yield from (task for task in usable if task.id not in self.set_aside)
+
+    def start_groups(self) -> list[Order]:
+        """The groups to start now."""
+        last_batch = min(self.version + 1 + self._settings.async_steps, self._steps)
+        wanted = (
+            (last_batch - self._batches_taken) * self._settings.prompts_per_step - len(self.running) - len(self.ready)
+        )
+        orders = []
+        for _ in range(wanted if self._clock() >= self._paused_until else 0):
+            if task := self._again.popleft() if self._again else next(self._draws, None):
+                orders.append(Order(next(self._numbers), task, self.version))
+        self.running |= {order.number: order for order in orders}
+        return orders
+
+    def finish(self, group: Group) -> None:
+        """Take a group back, once, whether it ran to its end or was cancelled as stale."""
+        settings = self._settings
+        if self.running.pop(group.order.number, None) is None:
+            self._dropped.append((Fate.STALE, group))
+            return
+        rewards = counted_rewards(group.episodes, settings.mask_infra_failed)
+        self._judge_task(group)
+        if len(rewards) < 2:
+            self._dropped.append((Fate.EXCLUDED, group))
+            self._note_loss(group)
+            return
+        self._lost_in_a_row, self._paused_until = 0, 0.0
+        may_filter = settings.active_sampling and self._filtered < settings.max_resampling * settings.prompts_per_step
+        if may_filter and not has_spread(rewards.values()):
+            self._filtered += 1
+            self._dropped.append((Fate.FILTERED, group))
+        else:
+            self.ready.append(group)
+
+    def _judge_task(self, group: Group) -> None:
+        task = group.order.task
+        if any(not episode.excluded for episode in group.episodes):
+            self._some_task_worked = True
+            del self._task_failures[task.id]
+        elif broken := [episode for episode in group.episodes if episode.blame is Blame.TASK]:
+            self._task_failures[task.id] += 1
+            hopeless = min(_BROKEN_START, _FAILURES_TO_SET_ASIDE * len(self._tasks))
+            if self._some_task_worked and self._task_failures[task.id] >= _FAILURES_TO_SET_ASIDE:
+                self.set_aside[task.id] = broken[0].detail
+            never_worked = not self._some_task_worked and self._task_failures.total() >= hopeless
+            # Broken tasks fail fast, so sound ones that started with them may still be running.
+            if (never_worked and min(self.running, default=hopeless) >= hopeless) or len(self.set_aside) == len(
+                self._tasks
+            ):
+                self._stop = f"No task works. For example, {task.id}: {broken[0].detail}. Try `sandloop check`."
+
+    def _note_loss(self, group: Group) -> None:
+        now, lost = self._clock(), next(episode for episode in group.episodes if episode.excluded)
+        self._outage_began = self._outage_began if self._lost_in_a_row else now
+        self._lost_in_a_row += 1
+        # Groups that fail at once would otherwise run through every task in seconds.
+        if lost.blame is not Blame.TASK and (rounds := self._lost_in_a_row // self._settings.prompts_per_step):
+            self._paused_until = now + min(2.0 ** min(rounds - 1, 10), _MAX_PAUSE)
+        if now - self._outage_began >= self._settings.outage_timeout:
+            self._stop = (
+                f"Every group has been excluded for {now - self._outage_began:.0f} s (grpo.outage_timeout). "
+                f"The last ended with {lost.outcome}: {lost.detail}"
+            )
+
+    def take_batch(self) -> list[Group] | None:
+        """The oldest finished groups, once there are enough. Raises `RunError` if the run should stop instead."""
+        settings = self._settings
+        if self._stop:
+            raise RunError(self._stop)
+        if len(self.ready) < settings.prompts_per_step:
+            return None
+        self.ready.sort(key=lambda group: group.order.number)
+        batch, self.ready = self.ready[: settings.prompts_per_step], self.ready[settings.prompts_per_step :]
+        self._batches_taken += 1
+        self._filtered = 0
+        rewards = [counted_rewards(group.episodes, settings.mask_infra_failed).values() for group in batch]
+        self._idle_steps = 0 if any(map(has_spread, rewards)) else self._idle_steps + 1
+        if self._idle_steps >= settings.max_idle_steps:
+            seen = ", ".join(f"{reward:g}" for reward in sorted({reward for group in rewards for reward in group})[:5])
+            self._stop = (
+                f"Nothing to learn from: for {self._idle_steps} steps (grpo.max_idle_steps) the episodes of each group "
+                f"got the same reward (last seen: {seen}). The tasks are broken, too hard or too easy; try `sandloop check`."
+            )
+        return batch
+
+    def advance(self, version: int) -> list[Order]:
+        """Note that every engine has these weights. Returns the running groups that must be cancelled as stale."""
+        self.version = version
+        oldest = version - self._settings.staleness_bound
+        finished = [group for group in self.ready if group.oldest_version < oldest]
+        self.ready = [group for group in self.ready if group.oldest_version >= oldest]
+        self._dropped += [(Fate.STALE, group) for group in finished]
+        cancelled = [self.running.pop(number) for number, order in list(self.running.items()) if order.version < oldest]
+        self._again += [order.task for order in (*(group.order for group in finished), *cancelled)]
+        return cancelled
+
+    def take_dropped(self) -> list[tuple[Fate, Group]]:
+        """The groups that will not be trained, since the last call."""
+        dropped, self._dropped = self._dropped, []
+        return dropped

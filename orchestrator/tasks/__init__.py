@@ -1,0 +1,1 @@
+"""Task readers and the built-in tasks."""

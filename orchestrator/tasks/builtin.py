@@ -1,0 +1,114 @@
+"""Small shell tasks that a 135M-parameter model can learn on a CPU. They are generated, and run on any backend.
+
+Held-out tasks use file names and words that no training task has.
+"""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from actors.records import File, Message, Task
+
+_TRAIN_COUNT, _HELD_OUT_COUNT = 512, 64
+_WORDS = """
+acorn amber anchor apple arrow autumn badge baker basket beach berry bridge brook cabin candle canyon castle cedar
+cherry circle cloud clover comet coral cotton crane daisy delta desert dragon eagle ember fable falcon fern field
+forest frost garden ginger glass grape harbor hazel honey island ivory jungle kettle lantern lemon lily maple marble
+meadow melon mirror moss night ocean olive orange otter panda paper pearl pepper piano pine planet plum pond quartz
+rabbit raven river robin rocket rose saddle silver snow spark spring stone storm sugar summer tiger tulip valley
+violet wagon walnut water wheat willow winter wolf zebra
+""".split()  # noqa: SIM905
+_SUFFIXES = ("txt", "log", "md", "csv")
+_SYSTEM = "You are a Linux shell assistant. Reply with one bash command."
+
+_TEST = """expected=$(<"$SANDLOOP_TESTS/expected") output=$(<"$SANDLOOP_LAST_OUTPUT")
+if {condition}; then reward=1; else reward=0; fi
+echo $reward > "$SANDLOOP_VERIFIER/reward.txt"
+"""
+_PRINTED = '[[ $output == "$expected" ]]'
+_COUNTED = '[[ $output == "$expected" || $output == "$expected {name}" ]]'
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """`{file}` is how the instruction refers to the file, and `{name}` is its name."""
+
+    instruction: str
+    solution: str
+    condition: str
+    expected: Callable[[list[str]], object] = lambda lines: ""
+    exists: bool = True
+
+
+_KINDS = {
+    "show": _Kind("Show the contents of {file}.", "cat {name}", _PRINTED, "\n".join),
+    "lines": _Kind("Count the lines in {file}.", "wc -l {name}", _COUNTED, len),
+    "words": _Kind("Count the words in {file}.", "wc -w {name}", _COUNTED, lambda lines: len(" ".join(lines).split())),
+    "first": _Kind("Show the first line of {file}.", "head -n 1 {name}", _PRINTED, lambda lines: lines[0]),
+    "last": _Kind("Show the last line of {file}.", "tail -n 1 {name}", _PRINTED, lambda lines: lines[-1]),
+    "sort": _Kind("Sort the lines of {file}.", "sort {name}", _PRINTED, lambda lines: "\n".join(sorted(lines))),
+    "delete": _Kind("Delete {file}.", "rm {name}", "[[ ! -e {name} && -f keep.txt ]]"),
+    "create": _Kind(
+        "Create an empty file named {file}.", "touch {name}", "[[ -f {name} && ! -s {name} ]]", exists=False
+    ),
+}
+
+
+def _exchange(prompt: str, command: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": f"```bash\n{command}\n```"}]
+
+
+_ONE_TURN_EXAMPLES = [
+    *_exchange("Show the first 3 lines of notes.txt.", "head -n 3 notes.txt"),
+    *_exchange("Count the bytes in data.log.", "wc -c data.log"),
+    *_exchange("Show the last 2 lines of list.md.", "tail -n 2 list.md"),
+]
+_TWO_TURN_EXAMPLES = [
+    *_exchange("Show the first 3 lines of the file named in a.ref.", "cat a.ref"),
+    *_exchange("notes.txt\n(exit_code=0)", "head -n 3 notes.txt"),
+    *_exchange("Count the bytes in the file named in b.ref.", "cat b.ref"),
+    *_exchange("data.log\n(exit_code=0)", "wc -c data.log"),
+]
+
+
+def _contents(words: list[str], draw: random.Random) -> list[str]:
+    """More words than lines, out of order, and short enough that `head` or `tail` alone shows them all."""
+    lines = [f"{first} {draw.choice(words)}" for first in draw.sample(words, draw.randint(4, 7))]
+    return lines[::-1] if lines == sorted(lines) else lines
+
+
+def _task(task_id: str, kind: _Kind, words: list[str], draw: random.Random, indirect: bool) -> Task:
+    stem, pointer_stem = draw.sample(words, 2)
+    name, pointer, lines = f"{stem}.{draw.choice(_SUFFIXES)}", f"{pointer_stem}.ref", _contents(words, draw)
+    texts = {
+        "seeds/keep.txt": "Leave this file alone.\n",
+        "tests/test.sh": _TEST.format(condition=kind.condition.format(name=name)),
+        "tests/expected": str(kind.expected(lines)),
+        "solution/solve.sh": kind.solution.format(name=f'"$(cat {pointer})"' if indirect else name),
+    }
+    if kind.exists:
+        texts[f"seeds/{name}"] = "\n".join(lines) + "\n"
+    if indirect:
+        texts[f"seeds/{pointer}"] = name + "\n"
+    messages: tuple[Message, ...] = (
+        {"role": "system", "content": _SYSTEM},
+        *(_TWO_TURN_EXAMPLES if indirect else _ONE_TURN_EXAMPLES),
+        {"role": "user", "content": kind.instruction.format(file=f"the file named in {pointer}" if indirect else name)},
+    )
+    files = {path: File(text.encode()) for path, text in texts.items()}
+    return Task(task_id, "terminal", messages, files, max_turns=2 if indirect else 1)
+
+
+def _generate(held_out: bool, indirect: bool) -> list[Task]:
+    words = [word for index, word in enumerate(_WORDS) if (index % 4 == 0) == held_out]
+    kinds = [(label, kind) for label, kind in _KINDS.items() if kind.exists or not indirect]
+    draw, part = random.Random(held_out), "held-out" if held_out else "train"
+    count = (_HELD_OUT_COUNT if held_out else _TRAIN_COUNT) // len(_KINDS)
+    return [_task(f"{part}-{label}-{n}", kind, words, draw, indirect) for n in range(count) for label, kind in kinds]
+
+
+BUILT_IN: dict[str, Callable[[bool], list[Task]]] = {
+    "shell": lambda held_out: _generate(held_out, indirect=False),
+    "shell-multiturn": lambda held_out: _generate(held_out, indirect=True),
+}
+"""Each takes whether the held-out tasks are wanted."""

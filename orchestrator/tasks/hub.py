@@ -1,0 +1,51 @@
+"""Chooses a dataset's files, in a folder or on the Hugging Face Hub."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from actors.errors import BadInputError
+from orchestrator.tasks.settings import TaskSettings
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+TASK_DATA = "task-data.tar.gz"
+ROW_SUFFIXES = (".parquet", ".jsonl", ".json", ".jsonl.gz", ".json.gz", ".ndjson")
+_NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "state.json", "metadata.json")
+_SPLITS = {"train", "test", "validation", "valid", "dev", "prompt"}
+
+
+def choose_row_files(names: Sequence[str], where: str, settings: TaskSettings) -> list[str]:
+    files = [n for n in sorted(names) if n.lower().endswith(ROW_SUFFIXES) and posixpath.basename(n) not in _NOT_ROWS]
+    files = [name for name in files if not any(part.startswith(".") for part in name.split("/"))]
+    words = {name: set(re.split(r"[^a-z0-9]+", name.lower())) for name in files}
+    subsets = {name: name.split("/")[0] for name in files if "/" in name and name.split("/")[0] not in _SPLITS}
+    known = sorted(set(subsets.values()))
+    if settings.subset in known:
+        files = [name for name in files if subsets.get(name) == settings.subset]
+    elif len(known) > 1 or settings.subset:
+        raise BadInputError(f"{where}: set tasks.subset to one of its subsets ({', '.join(known) or 'it has none'}).")
+    splits = sorted({word for name in files for word in words[name] & _SPLITS})
+    chosen = [name for name in files if settings.split.lower() in words[name]]
+    if not chosen and (len(splits) > 1 or settings.split not in ("train", "test")):
+        raise BadInputError(f"{where}: has no {settings.split} split. Set tasks.split to one of: {', '.join(splits)}.")
+    return chosen or files
+
+
+def download_dataset(name: str, settings: TaskSettings) -> tuple[list[Path], Path | None]:
+    """The files of rows, and the archive of task folders if there is one. The Hub's cache holds only whole files."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    try:
+        names = list_repo_files(name, repo_type="dataset")
+        wanted = choose_row_files(names, name, settings)
+        paths = {
+            file: Path(hf_hub_download(name, file, repo_type="dataset"))
+            for file in (*wanted, *([TASK_DATA] if TASK_DATA in names else []))
+        }
+    except BadInputError:
+        raise
+    except Exception as error:  # The client's errors have no common base.
+        reason = (str(error) or repr(error)).splitlines()[0]
+        raise BadInputError(f"{name}: no such file or folder, and the Hub gave no such dataset ({reason}).") from None
+    return [paths[file] for file in wanted], paths.get(TASK_DATA)

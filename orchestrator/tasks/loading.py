@@ -1,0 +1,152 @@
+"""From `tasks.path` to tasks: recognises the source and the format."""
+
+import itertools
+import logging
+import tarfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from actors.errors import BadInputError
+from actors.records import Task
+from orchestrator.tasks.builtin import BUILT_IN
+from orchestrator.tasks.code_rows import deepcoder_task, humaneval_task, mbpp_task
+from orchestrator.tasks.file_tree import index_archive, index_folder
+from orchestrator.tasks.hub import HUB_NAME, ROW_SUFFIXES, TASK_DATA, choose_row_files, download_dataset
+from orchestrator.tasks.rows import read_rows
+from orchestrator.tasks.settings import TaskSettings
+from orchestrator.tasks.task_folders import MARKERS, TaskFolder, find_task_folders, folder_task
+from orchestrator.tasks.tmax import tmax_task
+
+log = logging.getLogger("sandloop")
+
+BUILT_IN_PREFIX = "builtin:"
+COPY_MARK = "#"
+_ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_CODE_FORMATS = (
+    ({"prompt", "test", "entry_point"}, humaneval_task),
+    ({"prompt", "test_list"}, mbpp_task),
+    ({"text", "test_list"}, mbpp_task),
+    ({"problem", "tests"}, deepcoder_task),
+)
+
+
+def load_tasks(settings: TaskSettings) -> list[Task]:
+    try:
+        tasks = list(itertools.islice(_read(settings), settings.limit))
+    except OSError as error:
+        raise BadInputError(f"{error.filename or settings.path}: {error.strerror or error}.") from None
+    if not tasks:
+        raise BadInputError(f"{settings.path}: holds no tasks.")
+    return _with_unique_ids(tasks, settings.path)
+
+
+def own_held_out_tasks(settings: TaskSettings) -> list[Task]:
+    """Only the built-in tasks come with a held-out set."""
+    return (
+        _built_in(settings.path, held_out=True)[: settings.limit] if settings.path.startswith(BUILT_IN_PREFIX) else []
+    )
+
+
+def _built_in(name: str, held_out: bool) -> list[Task]:
+    if not (generate := BUILT_IN.get(name.removeprefix(BUILT_IN_PREFIX))):
+        raise BadInputError(f"{name}: the built-in tasks are {', '.join(BUILT_IN_PREFIX + key for key in BUILT_IN)}.")
+    return generate(held_out)
+
+
+def _read(settings: TaskSettings) -> Iterator[Task]:
+    name, path = settings.path, Path(settings.path).expanduser()
+    if name.startswith(BUILT_IN_PREFIX):
+        return iter(_built_in(name, held_out=False))
+    if path.is_file() and not _is_archive(path):
+        return _read_row_files([path], _task_data_near(path), settings)
+    if path.exists():
+        return _read_folder_or_archive(path, settings)
+    if (
+        HUB_NAME.fullmatch(name)
+        and not path.parent.exists()
+        and not name.lower().endswith(ROW_SUFFIXES + _ARCHIVE_SUFFIXES)
+    ):
+        files, data = download_dataset(name, settings)
+        return _read_row_files(files, data, settings) if files or not data else _read_folder_or_archive(data, settings)
+    raise BadInputError(f"{name}: no such file or folder.")
+
+
+def _is_archive(path: Path) -> bool:
+    if path.name.lower().endswith(_ARCHIVE_SUFFIXES):
+        return True
+    try:
+        with tarfile.open(path) as archive:
+            return archive.next() is not None
+    except (tarfile.TarError, EOFError, zlib.error):
+        return False
+
+
+def _task_data_near(rows: Path) -> Path | None:
+    places = (folder / name for folder in rows.absolute().parents[:2] for name in (TASK_DATA, "task-data"))
+    return next(filter(Path.exists, places), None)
+
+
+def _task_folders(path: Path, settings: TaskSettings) -> list[TaskFolder]:
+    tree = index_folder(path) if path.is_dir() else index_archive(path, settings)
+    return find_task_folders(tree, str(path), path.resolve().name if path.is_dir() else path.name.split(".")[0])
+
+
+def _read_folder_or_archive(path: Path, settings: TaskSettings) -> Iterator[Task]:
+    is_dataset = (path / TASK_DATA).exists() or (path / "task-data").is_dir()
+    if (
+        path.is_file()
+        or (not is_dataset and any(next(path.rglob(marker), None) for marker in MARKERS))
+        or _links_tasks(path)
+    ):
+        return (folder_task(folder, settings) for folder in _task_folders(path, settings))
+    names = [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()]
+    files = choose_row_files([name for name in names if not name.startswith("task-data/")], str(path), settings)
+    data = _task_data_near(path / "rows") if is_dataset else None
+    if data and not files:
+        return (folder_task(folder, settings) for folder in _task_folders(data, settings))
+    return _read_row_files([path / name for name in files], data, settings)
+
+
+def _links_tasks(folder: Path) -> bool:
+    """`rglob` does not follow links."""
+    return any((entry / marker).exists() for entry in folder.iterdir() if entry.is_symlink() for marker in MARKERS)
+
+
+def _read_row_files(files: list[Path], data: Path | None, settings: TaskSettings) -> Iterator[Task]:
+    data = Path(settings.data).expanduser() if settings.data else data
+
+    @cache
+    def folders(data: Path) -> dict[str, TaskFolder]:
+        if not data.exists():
+            raise BadInputError(f"tasks.data: {data}: no such file or folder.")
+        return {folder.name: folder for folder in _task_folders(data, settings)}
+
+    for row in itertools.chain.from_iterable(read_rows(file, settings) for file in files):
+        if reader := next((reader for columns, reader in _CODE_FORMATS if columns <= row.fields.keys()), None):
+            yield reader(row)
+        elif "messages" not in row.fields:
+            raise row.error(
+                f"not a known kind of task (found: {', '.join(row.fields)}). HumanEval rows have prompt, test and "
+                "entry_point; MBPP, prompt and test_list; DeepCoder, problem and tests; tmax, messages and env_config"
+            )
+        elif data is None:
+            raise row.error(f"tmax rows need their task folders, and no {TASK_DATA} lies beside them. Set tasks.data")
+        else:
+            yield tmax_task(row, folders(data), settings)
+
+
+def _with_unique_ids(tasks: list[Task], where: str) -> list[Task]:
+    seen: Counter[str] = Counter()
+    unique = []
+    for task in tasks:
+        seen[task.id] += 1
+        unique.append(task if seen[task.id] == 1 else replace(task, id=f"{task.id}{COPY_MARK}{seen[task.id]}"))
+    if repeated := [task_id for task_id, count in seen.items() if count > 1]:
+        log.warning(
+            "%s: %d task ids occur more than once; the second %s is now %s#2.", where, len(repeated), *repeated[:1] * 2
+        )
+    return unique

@@ -1,0 +1,85 @@
+"""`events.jsonl`: one line for each thing that happens. Reports read this, never log text."""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from actors.records import Blame, Episode, Event, Outcome
+
+log = logging.getLogger("sandloop")
+
+FORMAT = 1
+
+_WORTH_A_WARNING = {
+    "worker_lost": "Env worker {worker} was lost, and is being replaced: {error}",
+    "engine_given_up": "Engine {engine} was given up: {error}",
+    "task_set_aside": "Task {task_id} is set aside: {error}",
+    "sandbox_destroy_failed": "Sandbox {sandbox_id} could not be destroyed, and lives until its lease ends: {error}",
+}
+
+
+class JsonLines:
+    """Each call is one unbuffered write, so lines from different threads do not mix, and a crash loses none."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb", buffering=0)
+
+    def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows and not self._file.closed:
+            self._file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Journal(JsonLines):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._exclusions: Counter[Outcome] = Counter()
+
+    def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        super().write(rows)
+        for row in rows:
+            if warning := _WORTH_A_WARNING.get(row["event"]):
+                log.warning("%s", warning.format_map(row))
+
+    def emit(self, event: str, **fields: Any) -> None:
+        self.write([{"time": time.time(), "event": event, **fields}])
+
+    def episodes_ended(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            self.write([_end_of(episode)])
+            if episode.blame in (Blame.INFRA, Blame.TASK) and episode.outcome is not Outcome.CANCELLED:
+                self._exclusions[episode.outcome] += 1
+                # The 1st, 10th, 100th and so on: an outage must not bury the rest of the log.
+                if str(count := self._exclusions[episode.outcome]).rstrip("0") == "1":
+                    log.warning(
+                        "Excluded %s (%d so far) on task %s: %s",
+                        episode.outcome,
+                        count,
+                        episode.task_id,
+                        episode.detail,
+                    )
+
+
+def _end_of(episode: Episode) -> Event:
+    return {
+        "time": time.time(),
+        "event": "episode_ended",
+        "episode_id": episode.id,
+        "group_id": episode.group_id,
+        "task_id": episode.task_id,
+        "image": episode.image,
+        "outcome": episode.outcome,
+        "blame": episode.blame,
+        "reward": episode.reward,
+        "turns": len(episode.turns),
+        "sampled_tokens": episode.sampled_tokens,
+        "seconds": round(episode.seconds, 3),
+        "detail": episode.detail,
+        "last_command": (episode.turns[-1].command or "")[:1000] if episode.turns else None,
+    }

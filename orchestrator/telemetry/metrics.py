@@ -1,0 +1,87 @@
+"""One row of metrics for each step, under grpo_fast's names, so that existing dashboards work."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from actors.records import Blame, Outcome
+from orchestrator.pool.environment_pool import EnvironmentPool
+from orchestrator.rollouts import Harvest, Tally
+from orchestrator.scheduler import Fate
+from orchestrator.telemetry.journal import FORMAT
+from orchestrator.telemetry.watchdog import Watchdog
+
+Row = dict[str, float]
+_TIMES = {
+    "time/training": "train",
+    "time/weight_sync": "weight_sync",
+    "time/trainer_idle_waiting_for_inference": "rollouts",
+    "time/eval": "eval",
+    "time/saving": "export",
+}
+
+
+def _means(columns: Mapping[str, Iterable[float]]) -> Row:
+    """A mean of nothing is left out."""
+    lists = {name: list(values) for name, values in columns.items()}
+    return {name: statistics.fmean(values) for name, values in lists.items() if values}
+
+
+def _tally_metrics(tally: Tally, env: str) -> Row:
+    infra = sum(count for outcome, count in tally.outcomes.items() if Outcome(outcome).blame is Blame.INFRA)
+    return {
+        "stale_results_dropped": tally.fates[Fate.STALE],
+        "batch/filtered_prompts": tally.fates[Fate.FILTERED],
+        "batch/excluded_prompts": tally.fates[Fate.EXCLUDED],
+        "val/infra_failed_count": infra,
+        "val/infra_failed_rate": infra / max(tally.outcomes.total(), 1),
+        f"env/{env}/sandbox_died": tally.outcomes[Outcome.SANDBOX_LOST] + tally.outcomes[Outcome.KILLED_SANDBOX],
+        f"env/{env}/oom_killed": tally.outcomes[Outcome.MEMORY_LIMIT],
+        f"tools/{env}/failure_rate": tally.failed_commands / max(tally.commands, 1),
+        **{
+            f"env/{env}/outcome/{outcome}": tally.outcomes[outcome]
+            for outcome in Outcome
+            if outcome is not Outcome.CANCELLED
+        },
+        **_means({"val/avg_group_performance_pre_filter": tally.group_means}),
+    }
+
+
+class Metrics:
+    def __init__(self, pool: EnvironmentPool, watchdog: Watchdog, sinks: Sequence[Callable[[Row], None]]) -> None:
+        self._pool, self._watchdog, self._sinks = pool, watchdog, sinks
+        self._episodes = 0
+        self._step_began = time.monotonic()
+        self.steps_with_signal = 0
+        self.held_out: list[float] = []
+
+    def publish_start(self, evaluation: Row) -> None:
+        self._watchdog.take_seconds()
+        self._step_began = time.monotonic()
+        if evaluation:
+            self._send(0, evaluation)
+
+    def publish(self, harvest: Harvest, stats: Row) -> None:
+        step, episodes = harvest.batch.step, [one.episode for one in harvest.trained]
+        self._episodes += len(episodes)
+        self.steps_with_signal += any(one.advantage for one in harvest.trained)
+        seconds, began, self._step_began = self._watchdog.take_seconds(), self._step_began, time.monotonic()
+        means = {
+            "scores": (episode.reward or 0.0 for episode in episodes),
+            "val/sequence_lengths": (episode.sampled_tokens for episode in episodes),
+            "val/stop_rate": (not episode.truncated for episode in episodes),
+            "val/non_submitting_completion_fraction": (
+                episode.outcome is not Outcome.SUBMITTED for episode in episodes
+            ),
+            "val/staleness": (step - 1 - v for episode in episodes if (v := episode.oldest_version) is not None),
+        }
+        row = _means(means) | stats | _tally_metrics(harvest.tally, self._pool.name)
+        row |= {"episode": self._episodes, "time/total": self._step_began - began}
+        row |= {name: seconds[phase] for name, phase in _TIMES.items()}
+        self._send(step, row | {f"pool/{self._pool.name}/{name}": value for name, value in self._pool.stats().items()})
+
+    def _send(self, step: int, row: Row) -> None:
+        if "eval/scores" in row:
+            self.held_out.append(row["eval/scores"])
+        for sink in self._sinks:
+            sink({"training_step": step, **row, "format": FORMAT})

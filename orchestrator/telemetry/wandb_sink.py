@@ -1,0 +1,106 @@
+"""Sends metrics to wandb from a process of its own, behind a bounded queue.
+
+wandb can block for hours in `init`, `log` or `finish`. A thread cannot be abandoned safely, but a process can be killed.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+from pydantic import Field
+
+from actors.settings import Delay, Settings
+
+log = logging.getLogger("sandloop")
+
+QUEUE_SIZE = 1000
+
+
+class WandbSettings(Settings):
+    enabled: bool = Field(False, description="Send metrics to wandb. Its own variables, such as `WANDB_MODE`, apply.")
+    project: str | None = Field(None, description="Unset: `WANDB_PROJECT`, else `sandloop`.")
+    entity: str | None = Field(None, description="The team or user that owns the project.")
+    exit_timeout: Delay = Field(30, description="How long the end of a run waits for wandb.")
+
+
+class WandbSink:
+    def __init__(
+        self, settings: WandbSettings, folder: Path, run_id: str, name: str, config: Mapping[str, Any]
+    ) -> None:
+        self._settings, self._log = settings, folder / "wandb.log"
+        self.dropped = 0
+        self._queue: queue.Queue[Mapping[str, Any] | None] = queue.Queue(QUEUE_SIZE)
+        project = settings.project or os.environ.get("WANDB_PROJECT", "sandloop")
+        self._queue.put(
+            {
+                "project": project,
+                "entity": settings.entity,
+                "id": run_id,
+                "name": name,
+                "dir": str(folder),
+                "config": config,
+            }
+        )
+        with self._log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("wandb_sender.py"))],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._closing = False
+        threading.Thread(target=self._feed, name="wandb", daemon=True).start()
+
+    def send(self, row: Mapping[str, Any]) -> None:
+        """Never blocks. What is dropped is still in `metrics.jsonl`."""
+        try:
+            self._queue.put_nowait(row)
+        except queue.Full:
+            self.dropped += 1
+            if self.dropped == 1:
+                log.warning(
+                    "wandb is %d steps behind, so metrics are being dropped. metrics.jsonl has them all.", QUEUE_SIZE
+                )
+
+    def _feed(self) -> None:
+        assert self.process.stdin is not None
+        try:
+            with self.process.stdin as pipe:
+                while (row := self._queue.get()) is not None:
+                    pipe.write(json.dumps(row).encode() + b"\n")
+                    pipe.flush()
+                    if self._closing and self._queue.empty():
+                        return
+        except OSError:
+            if not self._closing:
+                log.warning("wandb has stopped; see %s. Training goes on, and metrics.jsonl has every step.", self._log)
+
+    def close(self) -> None:
+        self._closing = True
+        with contextlib.suppress(queue.Full):
+            self._queue.put_nowait(None)
+        try:
+            if self.process.wait(self._settings.exit_timeout):
+                log.warning("wandb failed; see %s.", self._log)
+        except subprocess.TimeoutExpired:
+            log.warning(
+                "wandb did not finish in %g s, and was stopped. `wandb sync` can upload the rest.",
+                self._settings.exit_timeout,
+            )
+            # Its service runs in yet another session.
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+            self.process.send_signal(signal.SIGKILL)
+            self.process.wait()

@@ -1,0 +1,5 @@
+"""`python -m sandloop`."""
+
+from orchestrator.cli.main import main
+
+raise SystemExit(main())
