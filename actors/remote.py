@@ -5,6 +5,7 @@ import pkgutil
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
@@ -39,7 +40,7 @@ class Fetch:
 class Shell:
     def __init__(self, name: str, factory: str, arguments: tuple[Any, ...]) -> None:
         self._name = name
-        self._build = lambda: pkgutil.resolve_name(factory)(*arguments)
+        self._build: Callable[[], Any] = lambda: pkgutil.resolve_name(factory)(*arguments)
         self._part: Any = None
 
     def __repr__(self) -> str:
@@ -82,6 +83,13 @@ class Remote(Generic[Part]):
         if isinstance(result, _Failure):
             raise result.error
         return result
+
+    def bound(
+        self, method: Callable[Concatenate[Part, Arguments], Awaitable[Result]]
+    ) -> Callable[Arguments, Awaitable[Result]]:
+        """A function that another actor can be sent, and can call without knowing of Ray."""
+        call: Callable[..., Awaitable[Result]] = self.call
+        return partial(call, method)
 
     async def ping(self) -> None:
         await self._wait(self._actor.ping.remote())

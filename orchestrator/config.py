@@ -40,7 +40,7 @@ class RunSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` uses GPUs if the cluster has any.")
     export_every: int = Field(0, ge=0, description="Steps between model exports. The last step is always exported.")
     wait_for_nodes: Delay = Field(30, description="How long a cluster that is too small may take to grow.")
-    phase_timeout: Duration = Field("2h", description="Deadline for the start, one training step, or one export.")
+    phase_timeout: Duration = Field(2 * 3600, description="Deadline for the start, one training step, or one export.")
 
     @property
     def folder(self) -> Path:
@@ -172,6 +172,6 @@ def _check_sizes(config: Config) -> None:
         )
     if ahead > _MAX_EPISODES_AHEAD:
         raise BadInputError(
-            f"grpo.prompts_per_step x grpo.samples_per_prompt x (grpo.async_steps + 1) is {ahead:,} episodes at a time; "
-            f"the limit is {_MAX_EPISODES_AHEAD:,}."
+            f"grpo.prompts_per_step x grpo.samples_per_prompt x (grpo.async_steps + 1) is {ahead:,} episodes at a "
+            f"time; the limit is {_MAX_EPISODES_AHEAD:,}."
         )

@@ -1,4 +1,4 @@
-"""Runs the held-out tasks. The loop waits for it, so every episode is sampled by exactly the weights it is filed under."""
+"""Runs the held-out tasks. The loop waits for it, so each episode is sampled by the weights it is filed under."""
 
 import asyncio
 

@@ -29,6 +29,17 @@ class RunFolder:
         return self.path / "models" / f"step-{step}"
 
 
+@dataclass(frozen=True)
+class TrainingResult:
+    steps: int
+    run_dir: str
+    model: str
+    held_out_before: float | None
+    held_out_after: float | None
+    set_aside: dict[str, str]
+    seconds: float
+
+
 def refuse_used_folder(path: Path) -> None:
     """A run that ended before its first step has nothing worth keeping, so its folder may be used again."""
     if path.exists() and not path.is_dir():

@@ -43,7 +43,7 @@ class GrpoSettings(LossSettings):
     max_idle_steps: int = Field(
         10, ge=1, description="Stop after this many steps in a row in which no group has spread."
     )
-    outage_timeout: Duration = Field("30m", description="Stop when every group has been excluded for this long.")
+    outage_timeout: Duration = Field(1800, description="Stop when every group has been excluded for this long.")
 
     def loss_settings(self) -> LossSettings:
         return LossSettings(**{name: getattr(self, name) for name in LossSettings.model_fields})
@@ -190,7 +190,8 @@ class Scheduler:
             seen = ", ".join(f"{reward:g}" for reward in sorted({reward for group in rewards for reward in group})[:5])
             self._stop = (
                 f"Nothing to learn from: for {self._idle_steps} steps (grpo.max_idle_steps) the episodes of each group "
-                f"got the same reward (last seen: {seen}). The tasks are broken, too hard or too easy; try `sandloop check`."
+                f"got the same reward (last seen: {seen}). The tasks are broken, too hard or too easy; "
+                "try `sandloop check`."
             )
         return batch
 

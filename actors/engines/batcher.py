@@ -100,7 +100,8 @@ class Batcher:
 
     def _plan(self) -> tuple[list[Branch], list[int], dict[int, int]]:
         """The branches to compute, their tokens, and each computed slot's row in the pass."""
-        branches, tokens = [], []
+        branches = []
+        tokens: list[int] = []
         rows: dict[int, int] = {}
         budget = _PREFILL_TOKENS
         for job in self._running:

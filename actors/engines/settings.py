@@ -26,9 +26,7 @@ class EngineSettings(Settings):
     max_requests: int = Field(256, ge=1, description="Requests that one engine works on at a time.")
     cache: Size = Field(2 << 30, description="Memory for keys and values, except for vLLM on a GPU.")
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="vLLM's share of its GPU's memory.")
-    timeout: Duration = Field(
-        "10m", description="An engine that is silent, or loads weights, for this long is given up."
-    )
+    timeout: Duration = Field(600, description="An engine that is silent, or loads weights, for this long is given up.")
     script: list[str | Annotated[list[str], Field(min_length=1)]] = Field(
         [], description="For `scripted`: the reply at each turn, or a list to draw it from. The last one repeats."
     )

@@ -52,8 +52,8 @@ class TransformersEngine:
         longest = min(spec.max_tokens, self._vocabulary.context_length)
         if self._batcher.capacity < longest:
             raise BadInputError(
-                f"engine.cache holds {self._batcher.capacity} tokens of this model, but one episode may have {longest}. "
-                "Raise it, or lower rollout.max_tokens."
+                f"engine.cache holds {self._batcher.capacity} tokens of this model, but one episode may have "
+                f"{longest}. Raise it, or lower rollout.max_tokens."
             )
         return self._vocabulary
 
@@ -62,7 +62,8 @@ class TransformersEngine:
             raise EngineLostError(repr(self._failure))
         draft = Draft(request, self._tokenizer, self._vocabulary.end_ids)
         job = Job(request, draft, np.random.default_rng(request.seed))
-        self._replies[job] = reply = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+        self._replies[job] = reply
         self._thread.submit(self._batcher.add, job)
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_until_idle())

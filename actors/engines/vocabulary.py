@@ -17,7 +17,7 @@ def load_vocabulary(model: ModelSettings) -> Vocabulary:
     end_ids = {tokenizer.eos_token_id}
     # Of the model's generation defaults only its end tokens are used; the rest would change the sampling.
     with contextlib.suppress(OSError):
-        declared = GenerationConfig.from_pretrained(model.name, revision=model.revision).eos_token_id
+        declared = GenerationConfig.from_pretrained(model.name, revision=model.revision or "main").eos_token_id
         end_ids |= set(declared) if isinstance(declared, list) else {declared}
     return Vocabulary(
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),

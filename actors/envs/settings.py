@@ -28,7 +28,7 @@ class EnvSettings(Settings):
     grader_timeout: Duration | None = Field(
         None, description="For all the tests. Unset: the task's, and at least 600 s."
     )
-    episode_timeout: Duration = Field("6h", description="An episode that takes longer than this is excluded.")
+    episode_timeout: Duration = Field(6 * 3600, description="An episode that takes longer than this is excluded.")
     actions: Literal["auto", "tools", "fenced"] = Field(
         "auto", description="How the model gives commands. `auto` uses tool calls if its chat template has them."
     )

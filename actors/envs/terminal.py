@@ -59,6 +59,7 @@ class TerminalEnvironment:
         session = _Session(self._settings, task, sandbox)
         outcome = await session.play(generate)
         if outcome is not Outcome.SUBMITTED and not self._settings.grade_at_limit:
+            await sandbox.ready()  # A broken task must not pass for a bad policy.
             return Grade(self.lowest_reward, outcome)
         timeout = self._settings.grader_timeout_for(task)
         return Grade(await grade(task, sandbox, _start_folder(task, sandbox), session.last_output, timeout), outcome)

@@ -38,15 +38,10 @@ class Learner:
     async def start(self, host: str, port: int) -> None:
         def start() -> None:
             # The driver imports this module, and should not pay for torch.
-            from torch.distributed import TCPStore
-
             from actors.learner.trainer import Trainer
 
-            if host.startswith("127."):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             listening = self._listener.detach() if self._listener else None
-            store = TCPStore(host, port, is_master=self._rank == 0, wait_for_workers=False, master_listen_fd=listening)
-            self._trainer = Trainer(self._spec, self._rank, store)
+            self._trainer = Trainer(self._spec, self._rank, host, port, listening)
 
         await self._on_thread(start)
 

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from transformers import AutoTokenizer
 
 from actors.errors import RunError
@@ -32,12 +33,16 @@ def _import_deepspeed(device: str) -> Any:
 
 
 class Trainer:
-    def __init__(self, spec: LearnerSpec, rank: int, store: torch.distributed.Store) -> None:
+    def __init__(self, spec: LearnerSpec, rank: int, host: str, port: int, listening: int | None) -> None:
+        """The ranks meet at `host` and `port`. Rank 0 passes the descriptor of the socket that listens there."""
         self._spec, self._rank, self._ranks = spec, rank, spec.settings.count
         settings, device = spec.settings, spec.hardware.device
         # Ray shows each actor its own GPU only.
         os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(self._ranks), "LOCAL_RANK": "0"}
         self._deepspeed = _import_deepspeed(device)
+        if host.startswith("127."):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        store = TCPStore(host, port, is_master=rank == 0, wait_for_workers=False, master_listen_fd=listening)
         backend = "nccl" if device == "cuda" else "gloo"
         torch.distributed.init_process_group(
             backend, store=store, rank=rank, world_size=self._ranks, timeout=_COLLECTIVE_TIMEOUT
@@ -59,6 +64,9 @@ class Trainer:
             "zero_optimization": {"stage": self._stage},
         }
         self._engine = self._deepspeed.initialize(model=self._model, optimizer=optimizer, config=config)[0]
+        # With no optimiser wrapper DeepSpeed reports no gradient norm, so we reduce the gradients and take it.
+        self._bare_optimizer = self._stage == 0 and self._model.dtype == torch.float32
+        self._engine.enable_backward_allreduce = not self._bare_optimizer
         self._model.train()
         _turn_dropout_off(self._model)
 
@@ -121,13 +129,14 @@ class Trainer:
 
     def _apply_gradients(self) -> float:
         """Take the optimiser's step, and return the gradient's norm before clipping."""
-        norms = []
-        if self._stage == 0 and self._model.dtype == torch.float32:
-            # Here DeepSpeed neither reports the norm nor has reduced the gradients yet.
-            self._engine.allreduce_gradients()
-            norms = [torch.nn.utils.get_total_norm([p.grad for p in self._model.parameters() if p.grad is not None])]
+        if not self._bare_optimizer:
+            self._engine.step()
+            return float(self._engine.get_global_grad_norm())
+        if self._ranks > 1:
+            self._engine.buffered_allreduce_fallback()
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self._model.parameters() if p.grad is not None])
         self._engine.step()
-        return float(norms[0] if norms else self._engine.get_global_grad_norm())
+        return float(norm)
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors, valid until the next step. A tied weight comes once."""

@@ -43,7 +43,11 @@ shopt -s dotglob nullglob
 for path in /files/*; do
   name=${{path#/files}}
   case $name in {private}) continue ;; esac
-  if [[ -L $path ]]; then shared+=(--symlink "$(readlink "$path")" "$name"); else shared+=(--bind-try "$path" "$name"); fi
+  if [[ -L $path ]]; then
+    shared+=(--symlink "$(readlink "$path")" "$name")
+  else
+    shared+=(--bind-try "$path" "$name")
+  fi
 done
 {grader_mounts} "${{shared[@]}}" {grader_rest} <&0 &
 wait $!

@@ -31,6 +31,6 @@ class SandboxSettings(Settings):
     create_retries: int = Field(3, ge=0, description="Further attempts after a failed create.")
     creates_in_flight: int = Field(64, ge=1, description="Creates at one time, in the whole run.")
     probe_timeout: Duration = Field(
-        15, description="How late a call may be before the sandbox is probed, and how long the probe may take."
+        15, description="During a call the sandbox is probed this often, and is lost if a probe takes this long."
     )
     options: dict[str, Any] = Field({}, description="Settings for a backend of your own.")

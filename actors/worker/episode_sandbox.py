@@ -14,14 +14,13 @@ T = TypeVar("T")
 _TRANSFER_TIMEOUT = 600.0
 
 
-async def _watched(sandbox: Sandbox, call: Awaitable[T], expected: float, deadline: float, patience: float) -> T:
-    """Once a call is later than `expected`, the sandbox must keep answering probes, until the `deadline`."""
+async def _watched(sandbox: Sandbox, call: Awaitable[T], deadline: float, patience: float) -> T:
+    """For as long as a call lasts, the sandbox must answer a probe every `patience` seconds."""
     pending = asyncio.ensure_future(call)
     loop = asyncio.get_running_loop()
     give_up = loop.time() + deadline + 4 * patience
     try:
-        while not (await asyncio.wait([pending], timeout=expected + patience))[0]:
-            expected = 0
+        while not (await asyncio.wait([pending], timeout=patience))[0]:
             try:
                 async with asyncio.timeout(patience):
                     await sandbox.probe()
@@ -45,15 +44,15 @@ class _GuardedShell:
     ) -> CommandResult:
         sandbox, shell = await self._reach()
         call = shell.run(command, timeout=timeout, env=env, max_output=max_output)
-        return await _watched(sandbox, call, timeout, timeout, self._patience)
+        return await _watched(sandbox, call, timeout, self._patience)
 
     async def upload(self, files: Mapping[str, File]) -> None:
         sandbox, shell = await self._reach()
-        await _watched(sandbox, shell.upload(files), 0, _TRANSFER_TIMEOUT, self._patience)
+        await _watched(sandbox, shell.upload(files), _TRANSFER_TIMEOUT, self._patience)
 
     async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
         sandbox, shell = await self._reach()
-        return await _watched(sandbox, shell.download(path, max_bytes=max_bytes), 0, _TRANSFER_TIMEOUT, self._patience)
+        return await _watched(sandbox, shell.download(path, max_bytes=max_bytes), _TRANSFER_TIMEOUT, self._patience)
 
 
 class _GuardedGrader(_GuardedShell):
@@ -84,7 +83,7 @@ class _GuardedSandbox(_GuardedShell):
 
     async def grader(self) -> Grader:
         sandbox, _ = await self._reach_agent()
-        grader = await _watched(sandbox, sandbox.grader(), 0, _TRANSFER_TIMEOUT, self._patience)
+        grader = await _watched(sandbox, sandbox.grader(), _TRANSFER_TIMEOUT, self._patience)
         return _GuardedGrader(sandbox, grader, self._patience)
 
     def record(self, entry: Turn | GraderLog) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 _EPILOG = """\
 Any setting can follow as --section.key VALUE, for example --run.steps 5 --sandbox.backend nono.
@@ -22,15 +22,19 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    form = {"epilog": _EPILOG, "formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    form: dict[str, Any] = {
+        "epilog": _EPILOG,
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,
+    }
     parser = _Parser(
         prog="sandloop", description="Train language-model agents on rollouts that run in sandboxes.", **form
-    )  # type: ignore[arg-type]
+    )
     parser.add_argument("--version", action="version", version=version("sandloop"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, **form)  # type: ignore[arg-type]
+        sub = commands.add_parser(name, help=summary, description=summary, **form)
         sub.add_argument("--json", action="store_true", help="print one JSON object on stdout, and nothing else there")
         return sub
 

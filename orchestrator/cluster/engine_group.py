@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, cast
 
 from actors.engines.protocol import Engine, Vocabulary
@@ -30,7 +29,7 @@ class EngineGroup:
 
     def samplers(self) -> dict[int, Sampler]:
         """For env workers, which call the engines directly."""
-        return {index: partial(actor.call, Engine.generate) for index, actor in self._live.items()}
+        return {index: actor.bound(Engine.generate) for index, actor in self._live.items()}
 
     def live(self) -> tuple[int, ...]:
         return tuple(self._live)

@@ -5,49 +5,24 @@ import contextlib
 import logging
 import os
 import signal
-import sys
 import time
 from collections.abc import Iterator, Mapping
-from types import ModuleType
 
 import psutil
+import ray
 
 from actors.errors import BadInputError, RunError
+from orchestrator.cluster.ray_environment import joins_a_cluster
 
 log = logging.getLogger("sandloop")
-
-_ACTOR_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_EMBEDDED_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Keeps every port on loopback. It would refuse joining nodes, so it is not for clusters.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # At Ray's default of 15, sandboxes and the driver would starve the learner.
-    "RAY_worker_niceness": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-}
-
-
-def joins_a_cluster() -> bool:
-    """`ray job submit` sets the variable too."""
-    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
-
-
-def _import_ray() -> ModuleType:
-    """Ray reads its variables when it is imported, so this must come before any other import of it."""
-    for name, value in ({} if joins_a_cluster() else _EMBEDDED_ENVIRONMENT | _ACTOR_ENVIRONMENT).items():
-        os.environ.setdefault(name, value)
-    import ray
-
-    return ray
 
 
 @contextlib.contextmanager
 def ray_session() -> Iterator[None]:
     """A session that the caller's program already has is used and left running."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if ray.is_initialized():
         yield
         return
-    ray = _import_ray()
     others = set(psutil.Process().children(recursive=True))
     on_terminate = signal.getsignal(signal.SIGTERM)
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -84,12 +59,11 @@ def _end(processes: set[psutil.Process]) -> None:
 
 
 def has_gpus() -> bool:
-    return bool(_import_ray().cluster_resources().get("GPU", 0))
+    return bool(ray.cluster_resources().get("GPU", 0))
 
 
 async def wait_for_room(needed: Mapping[str, float], why: str, patience: float) -> None:
     """`needed` is by Ray's resource names."""
-    ray = _import_ray()
     deadline, told = time.monotonic() + (patience if joins_a_cluster() else 0), False
     while True:
         total, free = ray.cluster_resources(), ray.available_resources()

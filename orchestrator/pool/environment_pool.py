@@ -92,8 +92,8 @@ class EnvironmentPool:
     def describe(self) -> str:
         creating, generating = (sum(getattr(w.report, name) for w in self._live) for name in ("creating", "generating"))
         return (
-            f"{self._in_use} of {self._settings.size} slots in use ({generating} sampling, {creating} creating a sandbox), "
-            f"{self._waiting} episodes wait for one"
+            f"{self._in_use} of {self._settings.size} slots in use ({generating} sampling, {creating} creating), "
+            f"{self._waiting} waiting"
         )
 
     async def run(self, task: Task, assignment: Assignment, shared_task: Any = None) -> Episode:

@@ -84,7 +84,7 @@ def _is_litter(name: str) -> bool:
 def index_folder(root: Path) -> FileTree:
     tree: FileTree = {}
     real_root = root.resolve()
-    pending = [(str(real_root), "", (str(real_root),))]
+    pending: list[tuple[str, str, tuple[str, ...]]] = [(str(real_root), "", (str(real_root),))]
     while pending:
         folder, prefix, above = pending.pop()
         with os.scandir(folder) as listing:

@@ -21,10 +21,13 @@ def _env_config(row: Row) -> dict[str, Any]:
     return without_nulls(config) | without_nulls(first if isinstance(first, dict) else {})
 
 
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+
+
 def tmax_task(row: Row, folders: Mapping[str, TaskFolder], settings: TaskSettings) -> Task:
     config, messages = _env_config(row), row.nested("messages")
-    is_message = lambda m: isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)  # noqa: E731
-    if not isinstance(messages, list) or not messages or not all(map(is_message, messages)):
+    if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
         raise row.error('"messages" must be a list of objects with a "role" and a "content"')
     task_id = str(config.get("task_id", row.fields.get("ground_truth", "")))
     if task_id not in folders:
@@ -37,4 +40,4 @@ def tmax_task(row: Row, folders: Mapping[str, TaskFolder], settings: TaskSetting
     task = folder_task(folders[task_id], settings, tuple(map(without_nulls, messages)))
     image = config.get("image") or task.image
     needs = task.needs | {Need.IMAGE} if image else task.needs
-    return replace(task, image=image, needs=needs, max_turns=max_turns and int(max_turns))
+    return replace(task, image=image, needs=needs, max_turns=int(max_turns) if max_turns else None)

@@ -1,4 +1,4 @@
-"""The process behind `WandbSink`. Its first line of input is the arguments of `wandb.init`; each later one is a step."""
+"""The process behind `WandbSink`. It reads the arguments of `wandb.init`, then a line for each step."""
 
 import json
 import sys

@@ -1,6 +1,6 @@
 """Sends metrics to wandb from a process of its own, behind a bounded queue.
 
-wandb can block for hours in `init`, `log` or `finish`. A thread cannot be abandoned safely, but a process can be killed.
+wandb can block for hours in `init`, `log` or `finish`. A thread cannot be abandoned safely; a process can be killed.
 """
 
 import contextlib

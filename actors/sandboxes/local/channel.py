@@ -5,7 +5,7 @@ import itertools
 import marshal
 import socket
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from actors.errors import DiskLimitError, EpisodeError, HostDiskFullError, MemoryLimitError, SandboxLostError
 from actors.records import File
@@ -24,8 +24,6 @@ _MARSHAL_VERSION = 4  # Every Python 3 that a sandbox may have reads it.
 class Channel(asyncio.Protocol):
     """A `Shell` over one supervisor. Any number of calls may be in flight, and each may be cancelled."""
 
-    _transport: asyncio.Transport
-
     def __init__(self) -> None:
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[CommandResult]] = {}
@@ -36,7 +34,7 @@ class Channel(asyncio.Protocol):
     async def open(cls, connection: socket.socket, greeting: bytes = b"") -> Self:
         channel = cls()
         loop = asyncio.get_running_loop()
-        channel._transport, _ = await loop.create_unix_connection(lambda: channel, sock=connection)
+        await loop.create_unix_connection(lambda: channel, sock=connection)
         channel._transport.write(greeting)
         return channel
 
@@ -67,12 +65,16 @@ class Channel(asyncio.Protocol):
             raise self._end[0](self._end[1])
         request_id = next(self._ids)
         body = marshal.dumps({"id": request_id, "op": op, **fields}, _MARSHAL_VERSION)
-        self._waiting[request_id] = reply = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
+        self._waiting[request_id] = reply
         try:
             self._transport.write(supervisor.REQUEST.pack(len(body)) + body)
             return await reply
         finally:
             del self._waiting[request_id]
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self._received += data

@@ -1,0 +1,78 @@
+"""Starts Ray and wires the parts of a run together."""
+
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
+
+from orchestrator.cluster.fleet import Fleet, running_fleet
+from orchestrator.cluster.ray_session import ray_session
+from orchestrator.evaluation import Evaluation
+from orchestrator.evaluator import Evaluator
+from orchestrator.groups import GroupRunner
+from orchestrator.loop import Loop
+from orchestrator.plan import Plan
+from orchestrator.run_folder import RunFolder, TrainingResult, open_run_folder
+from orchestrator.telemetry.journal import FORMAT
+from orchestrator.telemetry.progress import Progress
+from orchestrator.telemetry.wandb_sink import WandbSink
+from orchestrator.telemetry.watchdog import Watchdog
+
+log = logging.getLogger("sandloop")
+
+
+@asynccontextmanager
+async def _started(plan: Plan, folder: RunFolder) -> AsyncIterator[tuple[Fleet, Watchdog, Progress]]:
+    with Watchdog(plan.config.watchdog, folder.journal.emit) as watchdog:
+        progress = Progress(plan.config.run.steps if plan.train_tasks else 0, watchdog)
+        with progress.shown(), ray_session():
+            async with running_fleet(plan, folder.run_id, folder.journal, watchdog) as fleet:
+                watchdog.describe = fleet.pool.describe
+                yield fleet, watchdog, progress
+
+
+async def run_training(plan: Plan) -> TrainingResult:
+    config, began = plan.config, time.monotonic()
+    with ExitStack() as stack:
+        folder = stack.enter_context(open_run_folder(config.run.folder, config))
+        counts = len(plan.train_tasks), config.env.kind, len(plan.eval_tasks)
+        log.info("Training %s on %d %s tasks, with %d held out, in %s.", config.model.name, *counts, folder.path)
+        sinks: list[Callable[[dict[str, float]], None]] = [lambda row: folder.metrics.write([row])]
+        if config.wandb.enabled:
+            wandb = WandbSink(config.wandb, folder.path, folder.run_id, config.run.name, config.shareable())
+            sinks.append(stack.enter_context(closing(wandb)).send)
+        async with _started(plan, folder) as (fleet, watchdog, progress):
+            loop = Loop(plan, fleet, folder, watchdog, [*sinks, progress.add])
+            await loop.run()
+    if not loop.metrics.steps_with_signal:
+        log.warning("Nothing was learned: in every group all episodes got the same reward. Try `sandloop check`.")
+    held_out = loop.metrics.held_out
+    return TrainingResult(
+        steps=config.run.steps,
+        run_dir=str(folder.path),
+        model=str(folder.model(config.run.steps)),
+        held_out_before=held_out[0] if held_out else None,
+        held_out_after=held_out[-1] if held_out else None,
+        set_aside=loop.rollouts.scheduler.set_aside,
+        seconds=time.monotonic() - began,
+    )
+
+
+async def run_evaluation(plan: Plan) -> tuple[Evaluation, Path]:
+    config = plan.config
+    path = config.run.folder / "evals" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    with open_run_folder(path, config) as folder:
+        log.info(
+            "Evaluating %s on %d %s tasks, in %s.",
+            config.model.name or "a script",
+            len(plan.eval_tasks),
+            config.env.kind,
+            path,
+        )
+        async with _started(plan, folder) as (fleet, watchdog, _):
+            runner = GroupRunner(fleet.pool, fleet.engines, folder.journal, config.run.seed)
+            evaluation = await Evaluator(plan, runner, folder, watchdog).evaluate(0)
+            folder.metrics.write([{"training_step": 0, **evaluation.metrics(), "format": FORMAT}])
+    return evaluation, path

@@ -1,0 +1,124 @@
+"""Both real engines, against a plain transformers forward pass."""
+
+import asyncio
+import importlib.util
+
+import numpy as np
+import pytest
+import pytest_asyncio
+import torch
+from tokenizers import Tokenizer
+
+from actors.engines.protocol import Request
+from actors.engines.settings import ENGINES, EngineSettings, EngineSpec
+from actors.modeling.settings import Hardware, ModelSettings
+from actors.modeling.weights import into_buckets
+from actors.plugins import resolve
+from tests.support.models import END, plain_logprobs, plain_model, save_tiny_model
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+PROMPT = np.random.default_rng(0).integers(0, 256, 300).astype(np.int32)
+
+
+class Harness:
+    """Every test starts from weights that it loads itself, under a version that none has used."""
+
+    def __init__(self, engine, vocabulary, models):
+        self.engine, self.tokenizer, self.models = engine, Tokenizer.from_str(vocabulary.tokenizer_json), models
+        self.version = 0
+
+    async def load(self, index):
+        self.version += 1
+        await self.engine.load_weights(list(into_buckets(self.models[index].named_parameters())), self.version)
+
+    def sample(self, prompt=PROMPT, max_tokens=12, **options):
+        request = Request(prompt, max_tokens, cache_version=self.version, **options)
+        return asyncio.ensure_future(self.engine.generate(request))
+
+    def error(self, completion, index, temperature=1.0, prompt=PROMPT):
+        with torch.no_grad():
+            expected = plain_logprobs(self.models[index], [*prompt, *completion.token_ids], temperature)
+        return np.abs(expected[len(prompt) - 1 :].numpy() - completion.logprobs)
+
+
+@pytest_asyncio.fixture(
+    scope="module", loop_scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
+)
+async def harness(request, tiny_model, tmp_path_factory):
+    if not importlib.util.find_spec(request.param):
+        pytest.skip(f"{request.param} is not installed")
+    other = save_tiny_model(tmp_path_factory.mktemp("other"), seed=1)
+    spec = EngineSpec(EngineSettings(cache="64MB"), ModelSettings(name=tiny_model), Hardware(sharing=2), 4096)
+    engine = resolve("engine.kind", request.param, ENGINES)(spec)
+    try:
+        yield Harness(engine, await engine.start(), [plain_model(tiny_model), plain_model(other)])
+    finally:
+        await engine.close()
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+async def test_logprobs_are_exact_before_and_after_an_update_with_a_cached_prompt_and_a_tied_head(harness, temperature):
+    for index in (0, 1):
+        await harness.load(index)
+        prompts = [PROMPT[: 300 - 50 * (seed % 3)] for seed in range(9)]
+        replies = await asyncio.gather(
+            *(harness.sample(p, temperature=temperature, seed=n) for n, p in enumerate(prompts))
+        )
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert harness.error(reply, index, temperature, prompt).max() < 1e-3
+            assert harness.error(reply, 1 - index, temperature, prompt).max() > 0.1
+            assert set(reply.versions) == {harness.version}
+
+
+async def test_tokens_follow_the_models_whole_distribution_and_not_its_generation_defaults(harness):
+    await harness.load(0)
+    replies = await asyncio.gather(*(harness.sample(PROMPT[:8], 1, seed=seed) for seed in range(600)))
+    with torch.no_grad():
+        chances = harness.models[0](torch.tensor(PROMPT[None, :8].tolist())).logits[0, -1].softmax(-1).numpy()
+    likeliest = np.argsort(-chances)[:30]
+    share = np.isin([reply.token_ids[0] for reply in replies], likeliest).mean()
+    assert 0.2 < chances[likeliest].sum() < 0.8 and share == pytest.approx(chances[likeliest].sum(), abs=0.07)
+
+
+async def test_a_seed_gives_the_same_reply_and_temperature_zero_is_greedy(harness):
+    await harness.load(0)
+    first, again, other, greedy = [
+        await harness.sample(seed=seed, temperature=t) for seed, t in ((1, 1), (1, 1), (2, 1), (3, 0))
+    ]
+    assert first.token_ids.tolist() == again.token_ids.tolist() != other.token_ids.tolist()
+    logits = harness.models[0](torch.tensor([[*PROMPT.tolist(), *greedy.token_ids.tolist()]])).logits[0, 299:-1]
+    assert greedy.token_ids.tolist() == logits.argmax(-1).tolist()
+
+
+async def test_truncation_is_the_stop_reason_and_not_a_guess_from_the_last_token(harness):
+    await harness.load(0)
+    replies = await asyncio.gather(*(harness.sample(max_tokens=100, seed=seed) for seed in range(24)))
+    assert all(reply.truncated == (END not in reply.token_ids) for reply in replies)
+    assert {reply.truncated for reply in replies} == {True, False}
+    seed, whole = next((seed, reply) for seed, reply in enumerate(replies) if reply.truncated)
+    stop = next(text for token in whole.token_ids[5:] if (text := harness.tokenizer.decode([token])).isalnum())
+    stopped = await harness.sample(max_tokens=100, seed=seed, stop_after=(stop,))
+    length = whole.token_ids.tolist().index(harness.tokenizer.token_to_id(stop)) + 1
+    assert (stopped.token_ids.tolist(), stopped.truncated) == (whole.token_ids[:length].tolist(), False)
+
+
+async def test_weights_arrive_in_flight_and_each_token_names_its_version(harness):
+    await harness.load(0)
+    long = harness.sample(max_tokens=3000, temperature=0)
+    await harness.sample(max_tokens=5, temperature=0)
+    await harness.load(1)
+    reply = await long
+    old = reply.versions == harness.version - 1
+    assert 0 < old.sum() < len(old) and (np.diff(reply.versions) >= 0).all()
+    errors = harness.error(reply, 0)
+    assert errors[old].max() < 1e-3 < errors[~old][0]
+
+
+async def test_a_cancelled_request_is_aborted(harness):
+    await harness.load(0)
+    long = harness.sample(max_tokens=3000, temperature=0)
+    await harness.sample(max_tokens=2)
+    long.cancel()
+    await harness.sample(max_tokens=2)
+    engine = harness.engine
+    assert engine._llm.get_num_unfinished_requests() == 0 if hasattr(engine, "_llm") else engine._batcher.idle

@@ -1,0 +1,167 @@
+"""What the `Sandbox` protocol promises. Every backend passes all of it."""
+
+import asyncio
+import signal
+import uuid
+
+import pytest
+
+from actors.errors import SandboxLostError
+from actors.records import File
+from actors.sandboxes.protocol import SandboxSpec
+from tests.support.processes import eventually, processes_of_sandboxes, running, signal_sandboxes, unique_sleep
+
+EVERY_BYTE = bytes(range(256)) + b"\r\n\n\r"
+
+
+async def test_output_is_byte_exact_and_the_streams_stay_apart(sandbox):
+    await sandbox.upload({"bytes": File(EVERY_BYTE)})
+    result = await sandbox.run("cat bytes; printf 'no newline' >/dev/stderr; exit 7", timeout=30)
+    assert (result.exit_code, result.stdout, result.stderr, result.timed_out) == (7, EVERY_BYTE, b"no newline", False)
+
+
+async def test_stdin_is_closed(sandbox):
+    result = await sandbox.run("cat; read line; echo $?", timeout=30)
+    assert (result.stdout, result.timed_out) == (b"1\n", False)
+
+
+async def test_variables_arrive_as_text_and_only_for_that_command(sandbox):
+    value = "$(touch pwned) 'a' \"b\"\n;"
+    assert (await sandbox.run('printf %s "$V"; ls', timeout=30, env={"V": value})).text == value
+    assert (await sandbox.run('printf %s "$V"', timeout=30)).text == ""
+
+
+async def test_a_command_may_be_longer_than_an_argument(sandbox):
+    assert (await sandbox.run(f"x={'a' * 500_000}; echo ${{#x}}", timeout=30)).text == "500000\n"
+
+
+async def test_a_background_child_neither_holds_the_call_nor_dies_of_its_output(sandbox):
+    child = "(until [ -e go ]; do sleep 0.05; done; head -c 1000000 /dev/zero && touch wrote; sleep 900) & echo back"
+    result = await sandbox.run(child, timeout=60)
+    assert (result.stdout, result.timed_out) == (b"back\n", False)
+    later = await sandbox.run("touch go; until [ -e wrote ]; do sleep 0.05; done", timeout=30)
+    assert (later.exit_code, later.stdout) == (0, b"")
+
+
+async def test_a_timeout_kills_the_process_group_and_spares_the_sandbox(sandbox):
+    earlier, child = unique_sleep(), unique_sleep()
+    await sandbox.run(f"{earlier} &", timeout=30)
+    result = await sandbox.run(f"trap '' TERM; echo started; {child} & {child}", timeout=1)
+    assert (result.exit_code, result.timed_out, result.stdout) == (124, True, b"started\n")
+    await eventually(lambda: not running(child))
+    assert running(earlier)
+
+
+async def test_a_command_that_exits_with_124_did_not_time_out(sandbox):
+    assert not (await sandbox.run("exit 124", timeout=30)).timed_out
+
+
+async def test_huge_output_keeps_its_ends(sandbox):
+    result = await sandbox.run("printf head; head -c 200000000 /dev/zero; printf tail", timeout=120, max_output=10)
+    assert (result.stdout, result.dropped) == (b"head\0\0tail", 200_000_000 - 2)
+
+
+async def test_files_go_up_and_come_down_unchanged(sandbox):
+    large, awkward = EVERY_BYTE * 20_000, "a dir/$(x) 'ü'"
+    await sandbox.upload({awkward: File(large), "run.sh": File(b"echo ran", executable=True), "empty/": File(b"")})
+    assert await sandbox.download(awkward) == large
+    assert (await sandbox.run("./run.sh; ls -d empty/", timeout=30)).text == "ran\nempty/\n"
+
+
+async def test_bad_transfers_raise_oserror_and_do_not_hang(sandbox):
+    await sandbox.run("mkfifo pipe; echo 1234 > five", timeout=30)
+    with pytest.raises(FileNotFoundError):
+        await sandbox.download("missing")
+    with pytest.raises(OSError, match="not a regular file"):
+        await sandbox.download("pipe")
+    with pytest.raises(OSError, match="larger than 4 bytes"):
+        await sandbox.download("five", max_bytes=4)
+    with pytest.raises(OSError, match="five"):
+        await sandbox.upload({"five/inside": File(b"")})
+
+
+async def test_it_answers_while_a_command_runs_and_after_a_cancelled_call(sandbox):
+    call = asyncio.create_task(sandbox.run(sleep := unique_sleep(), timeout=900))
+    await eventually(lambda: running(sleep))
+    await sandbox.probe()
+    call.cancel()
+    assert (await sandbox.run("echo next", timeout=30)).text == "next\n"
+
+
+async def test_sandboxes_do_not_see_each_others_files(create):
+    first, second = await create(), await create()
+    path = (await first.run("echo mine > note; realpath note", timeout=30)).text.strip()
+    assert (await first.run(f"cat {path}", timeout=30)).text == "mine\n"
+    assert (await second.run(f"cat {path}", timeout=30)).stdout == b""
+
+
+async def test_destroy_ends_even_detached_processes_and_may_be_repeated(sandbox):
+    await sandbox.run(f"(setsid env -i {(sleep := unique_sleep())} &)", timeout=30)
+    await eventually(lambda: running(sleep))
+    await sandbox.destroy()
+    assert not running(sleep) and not processes_of_sandboxes(sandbox.id)
+    await sandbox.destroy()
+    with pytest.raises(SandboxLostError):
+        await sandbox.run("true", timeout=30)
+
+
+async def test_a_killed_sandbox_fails_the_call_in_flight_and_the_probe(sandbox):
+    call = asyncio.create_task(sandbox.run(sleep := unique_sleep(), timeout=900))
+    await eventually(lambda: running(sleep))
+    signal_sandboxes(sandbox.id, signal.SIGSTOP)
+    signal_sandboxes(sandbox.id, signal.SIGKILL)
+    with pytest.raises(SandboxLostError):
+        await call
+    with pytest.raises(SandboxLostError):
+        await sandbox.probe()
+
+
+async def test_a_frozen_sandbox_can_be_destroyed(sandbox):
+    await sandbox.run(f"{(sleep := unique_sleep())} &", timeout=30)
+    await eventually(lambda: running(sleep))
+    signal_sandboxes(sandbox.id, signal.SIGSTOP)
+    await sandbox.destroy()
+    assert not running(sleep) and not processes_of_sandboxes(sandbox.id)
+
+
+@pytest.mark.parametrize("delay", [0, 0.001, 0.003, 0.01, 0.02])
+async def test_a_cancelled_create_leaves_nothing(backend, delay):
+    mark = uuid.uuid4().hex
+    creating = asyncio.create_task(backend.create(SandboxSpec({"run": mark})))
+    await asyncio.sleep(delay)
+    if not creating.cancel():
+        await creating.result().destroy()
+    await asyncio.wait([creating])
+    assert not processes_of_sandboxes(mark)
+
+
+async def test_sandboxes_are_found_and_destroyed_by_tag(backend, create):
+    run = uuid.uuid4().hex
+    ours, theirs = [await create(SandboxSpec({"run": run, "worker": name})) for name in "ab"]
+    assert await backend.find({"run": run}) == sorted([ours.id, theirs.id])
+    assert await backend.find({"run": run, "worker": "a"}) == [ours.id]
+    await backend.destroy(ours.id)
+    await eventually(lambda: not processes_of_sandboxes(ours.id))
+    assert await backend.find({"run": run}) == [theirs.id]
+
+
+async def test_a_sandbox_lives_while_it_is_renewed_and_no_longer(create):
+    sandbox = await create(lease=2)
+    for _ in range(12):
+        await asyncio.sleep(0.25)
+        await sandbox.renew()
+    await eventually(lambda: not processes_of_sandboxes(sandbox.id))
+    with pytest.raises(SandboxLostError):
+        await sandbox.probe()
+
+
+async def test_the_grader_sees_the_agents_files_and_the_agent_not_the_graders(sandbox):
+    await sandbox.run("echo work > result", timeout=30)
+    grader = await sandbox.grader()
+    secret, reward = f"{grader.tests_dir}/secret", f"{grader.verifier_dir}/reward.txt"
+    await grader.upload({secret: File(b"hidden")})
+    assert (await grader.run(f"cat result {secret}", timeout=30)).text == "work\nhidden"
+    forgery = f"cat {secret} /proc/*/root{secret}; mkdir -p {grader.verifier_dir}; echo 1 > {reward}"
+    assert (await sandbox.run(forgery, timeout=30)).stdout == b""
+    with pytest.raises(FileNotFoundError):
+        await grader.download(reward)

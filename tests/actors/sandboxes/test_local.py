@@ -1,0 +1,226 @@
+"""What local sandboxes keep from the agent, and hold it to."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+from actors.errors import BadInputError, DiskLimitError, MemoryLimitError
+from actors.records import File
+from actors.sandboxes.backends import open_backend
+from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.settings import SandboxSettings
+from tests.conftest import ROOT
+from tests.support.processes import eventually, processes_of_sandboxes, running, unique_sleep
+
+only_bubblewrap = pytest.mark.parametrize("backend_name", ["bubblewrap"], indirect=True)
+only_nono = pytest.mark.parametrize("backend_name", ["nono"], indirect=True)
+
+OWNER = """
+import asyncio, sys
+from actors.sandboxes.backends import open_backend
+from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.settings import SandboxSettings
+
+async def main(backend, mark, *commands):
+    sandbox = await (await open_backend(SandboxSettings(backend=backend))).create(SandboxSpec({"run": mark}))
+    try:
+        for command in commands:
+            shell = await sandbox.grader() if command.startswith("#grader") else sandbox
+            print((await shell.run(command, timeout=900)).text, end="", flush=True)
+    finally:
+        await sandbox.destroy()
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def connect(family, address):
+    return f'python3 -c "import socket; socket.socket(socket.{family}).connect({address!r})"'
+
+
+async def test_there_is_no_network_unless_asked_for(create):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        command = connect("AF_INET", server.getsockname())
+        assert (await (await create()).run(command, timeout=30)).exit_code == 1
+        assert (await (await create(network=True)).run(command, timeout=30)).exit_code == 0
+        assert (await (await create(SandboxSpec(offline=True), network=True)).run(command, timeout=30)).exit_code == 1
+
+
+async def test_the_machines_unix_sockets_are_out_of_reach(sandbox):
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
+        server.bind(path := f"{folder}/service")
+        server.listen()
+        for name in (folder, path):
+            os.chmod(name, 0o777)
+        assert subprocess.run(connect("AF_UNIX", path), shell=True, check=False).returncode == 0
+        assert (await sandbox.run(connect("AF_UNIX", path), timeout=30)).exit_code == 1
+
+
+@pytest.mark.parametrize("python", [None, sys._base_executable])
+async def test_neither_the_users_home_nor_their_secrets_are_visible(create, monkeypatch, python):
+    monkeypatch.setenv("SERVICE_API_KEY", "hunter2")
+    with tempfile.NamedTemporaryFile("w", dir=Path.home()) as file:
+        print("hunter2", file=file, flush=True)
+        os.chmod(file.name, 0o666)
+        sandbox = await create(python=python)
+        result = await sandbox.run(f"env; cat {file.name} /proc/*/environ; echo changed > {file.name}", timeout=30)
+        assert "PATH=" in result.text and "hunter2" not in result.text
+        assert Path(file.name).read_text() == "hunter2\n"
+
+
+async def test_a_virtual_environment_brings_its_packages(create):
+    sandbox = await create(python=sys.prefix)
+    assert (await sandbox.run("python3 -c 'import numpy; print(numpy.ones(3).sum())'", timeout=60)).text == "3.0\n"
+
+
+async def test_one_process_cannot_allocate_past_the_limit(create):
+    result = await (await create(memory="128MB")).run("python3 -c 'bytearray(300 << 20)'", timeout=30)
+    assert "MemoryError" in result.text
+
+
+async def test_processes_that_together_pass_the_memory_limit_end_the_sandbox(create):
+    sandbox = await create(memory="128MB")
+    hog = "python3 -c 'import time; x = b\"x\" * (70 << 20); time.sleep(60)'"
+    with pytest.raises(MemoryLimitError):
+        await sandbox.run(f"{hog} & {hog} & {hog}", timeout=60)
+
+
+async def test_the_number_of_processes_is_limited(create, backend_name):
+    if backend_name == "nono" and os.geteuid():
+        pytest.skip("nono limits processes only when started by root")
+    sandbox = await create(processes=16)
+    threads = "import threading as t, time\nfor n in range(40): t.Thread(target=time.sleep, args=[9], daemon=True).start(); print(n)"
+    result = await sandbox.run(f"python3 -c '{threads}'", timeout=30)
+    assert 8 < len(result.stdout.split()) < 16 and "can't start new thread" in result.text
+
+
+@only_bubblewrap
+async def test_a_full_sandbox_refuses_writes_and_can_still_be_graded(create):
+    sandbox = await create(disk="4MB")
+    result = await sandbox.run("for f in a /tmp/b; do head -c 3000000 /dev/zero > $f; done", timeout=30)
+    assert "No space left" in result.text
+    grader = await sandbox.grader()
+    await grader.upload({"/tests/test.sh": File(b"wc -c < a")})
+    assert (await grader.run("bash /tests/test.sh", timeout=30)).text == "3000000\n"
+
+
+@only_nono
+async def test_files_past_the_disk_limit_end_a_nono_sandbox_and_are_removed(create):
+    sandbox = await create(disk="4MB")
+    folder = Path((await sandbox.run("mkdir -p locked/in; chmod 0 locked; pwd", timeout=30)).text.strip())
+    with pytest.raises(DiskLimitError):
+        await sandbox.run("for f in a b; do head -c 3000000 /dev/zero > $f; done", timeout=30)
+    await sandbox.destroy()
+    assert not folder.parent.exists()
+
+
+@only_bubblewrap
+async def test_the_agent_cannot_end_or_break_its_supervisor(sandbox):
+    namespace = (await sandbox.run("readlink /proc/self/ns/pid", timeout=30)).text.strip()
+    assert namespace.startswith("pid:") and namespace != os.readlink("/proc/self/ns/pid")
+    await sandbox.run("kill -9 -1; kill -9 1; kill -STOP 1; kill -INT 1; echo junk > /proc/1/fd/0", timeout=30)
+    assert (await sandbox.run("test -w /proc/sys/kernel/core_pattern || echo alive", timeout=30)).text == "alive\n"
+
+
+@only_bubblewrap
+async def test_the_grader_reaches_the_agents_service_but_not_its_planted_programs(sandbox, tmp_path):
+    (tmp_path / "private").write_text("private")
+    await sandbox.run(
+        f"ln -s {tmp_path} /link; mkdir /data; echo served > /data/page; python3 -m http.server 8123 -d /data -b 127.0.0.1 &"
+        f"until {connect('AF_INET', ('127.0.0.1', 8123))}; do sleep 0.1; done; mkdir -p /tests; echo 1 > /tests/planted",
+        timeout=60,
+    )
+    fetch = "python3 -c \"import urllib.request as r; print(r.urlopen('http://127.0.0.1:8123/page').read())\""
+    result = await (await sandbox.grader()).run(f"{fetch}; cat /data/page /link/private; ls /tests", timeout=30)
+    assert result.stdout == b"b'served\\n'\nserved\n"
+
+
+async def test_a_sandbox_dies_with_its_owner(backend_name):
+    mark, sleep = uuid.uuid4().hex, unique_sleep()
+    command = [sys.executable, "-c", OWNER, backend_name, mark, f"pwd; setsid {sleep} &", f"#grader\n{sleep}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as owner:
+        try:
+            await eventually(lambda: len(running(sleep)) == 2)
+        finally:
+            owner.kill()
+        folder = Path(owner.stdout.readline().strip())
+    await eventually(lambda: not running(sleep) and not processes_of_sandboxes(mark))
+    assert backend_name == "bubblewrap" or not folder.parent.exists()
+
+
+def altered_machine(*mounts):
+    """A command prefix: this machine, with every folder above this Python and this project open to all users."""
+    needed = [Path(sys.base_prefix), Path(sys.prefix), ROOT]
+    closed = {folder for path in needed for folder in (path, *path.parents)[1:] if not folder.stat().st_mode & 1}
+    prefix = ["bwrap", "--dev-bind", "/", "/"]
+    prefix += [word for folder in sorted(closed) for word in ("--tmpfs", str(folder))]
+    prefix += [word for path in needed for word in ("--dir", str(path), "--bind", str(path), str(path))]
+    return [*prefix, *mounts]
+
+
+@pytest.mark.parametrize("user", [0, 54321])
+@pytest.mark.parametrize("system_python", [True, False])
+def test_python_runs_for_root_and_ordinary_users_with_or_without_a_system_python(
+    root_user, backend_name, user, system_python
+):
+    system = os.path.realpath("/usr/bin/python3")
+    if not system_python and os.path.realpath(sys._base_executable) == system:
+        pytest.skip("this test needs to be run by a Python other than the system's")
+    hide = [] if system_python else ["--ro-bind", "/dev/null", system]
+    prefix = ["bwrap", "--dev-bind", "/", "/", *hide]
+    if user:
+        prefix = [*altered_machine(*hide), "setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+    which = "python -c 'import json, sqlite3, sys; print(sys.base_prefix)'"
+    commands = [f"{which} > prefix", f"#grader\ncat prefix; {which}"]
+    done = subprocess.run(
+        [*prefix, sys.executable, "-c", OWNER, backend_name, "", *commands], capture_output=True, text=True, check=False
+    )
+    assert done.stdout.split() == ["/usr" if system_python else sys.base_prefix] * 2, done.stderr
+
+
+def test_a_full_disk_on_the_host_is_not_the_agents_doing(root_user, nono, tmp_path):
+    small = [
+        "bwrap",
+        "--dev-bind",
+        "/",
+        "/",
+        "--size",
+        str(4 << 20),
+        "--tmpfs",
+        tmp_path,
+        "--setenv",
+        "TMPDIR",
+        tmp_path,
+    ]
+    command = [*small, sys.executable, "-c", OWNER, nono, "", "head -c 5000000 /dev/zero > file"]
+    assert "HostDiskFullError" in subprocess.run(command, capture_output=True, text=True, check=False).stderr
+
+
+async def test_auto_prefers_bubblewrap_and_falls_back_to_nono(bubblewrap, nono, monkeypatch, tmp_path):
+    assert (await open_backend(SandboxSettings())).name == "bubblewrap"
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: no permission to create namespaces' >&2; exit 1\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert (await open_backend(SandboxSettings())).name == "nono"
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(BadInputError, match="bwrap is not installed"):
+        await open_backend(SandboxSettings(backend="bubblewrap"))
+
+
+async def test_many_sandboxes_cost_no_threads_and_leave_no_descriptors(backend):
+    descriptors, threads = (len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task"))
+    sandboxes = await asyncio.gather(*(backend.create(SandboxSpec()) for _ in range(40)))
+    try:
+        results = await asyncio.gather(*(box.run(f"echo {n}", timeout=60) for n, box in enumerate(sandboxes)))
+        assert [int(result.text) for result in results] == list(range(40))
+        assert len(os.listdir("/proc/self/task")) < threads + 10
+    finally:
+        await asyncio.gather(*(sandbox.destroy() for sandbox in sandboxes))
+    assert len(os.listdir("/proc/self/fd")) < descriptors + 10

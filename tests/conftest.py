@@ -1,0 +1,109 @@
+import asyncio
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from actors.errors import BadInputError
+from actors.sandboxes.backends import open_backend
+from actors.sandboxes.settings import SandboxSettings
+from orchestrator.cluster.ray_environment import prepare_ray_environment
+
+ROOT = Path(__file__).parent.parent
+
+os.environ.pop("RAY_ADDRESS", None)
+prepare_ray_environment()
+os.environ |= {
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # So that runs and their actors find the plug-ins in tests/support.
+    "PYTHONPATH": str(ROOT),
+}
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def _fail_skips_in_ci(report):
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI must run every test, but: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_skips_in_ci((yield))
+
+
+async def _skip_unless_usable(name):
+    if name == "bubblewrap" and not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed (apt install bubblewrap)")
+    try:
+        await open_backend(SandboxSettings(backend=name))
+    except BadInputError as error:
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    return asyncio.run(_skip_unless_usable("bubblewrap"))
+
+
+@pytest.fixture(scope="session")
+def nono():
+    return asyncio.run(_skip_unless_usable("nono"))
+
+
+@pytest.fixture(params=["bubblewrap", "nono"])
+def backend_name(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def root_user(bubblewrap):
+    if os.geteuid():
+        pytest.skip("only root can change its user and mounts for this test")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the HumanEval and MBPP files in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return name
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    from orchestrator.cluster.ray_session import ray_session
+
+    with ray_session():
+        yield

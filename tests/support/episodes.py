@@ -1,0 +1,45 @@
+"""A real env worker in this process, with the scripted engine and real sandboxes."""
+
+import uuid
+
+from actors.engines.scripted import ScriptedEngine
+from actors.engines.settings import EngineSettings, EngineSpec
+from actors.envs.settings import EnvSettings
+from actors.modeling.settings import Hardware, ModelSettings
+from actors.records import Assignment
+from actors.sandboxes.settings import SandboxSettings
+from actors.worker.env_worker import Control, EnvWorker
+from actors.worker.settings import RolloutSettings, WorkerSpec
+from tests.support.processes import processes_of_sandboxes
+
+
+def scripted_spec(script, **settings):
+    return EngineSpec(EngineSettings(kind="scripted", script=script, **settings), ModelSettings(), Hardware(), 1 << 20)
+
+
+class Rig:
+    def __init__(self, backend, script, *, env=(), sandbox=(), rollout=(), vocabulary=None, kind="terminal"):
+        self.run_id = uuid.uuid4().hex
+        self.engine = ScriptedEngine(scripted_spec(script))
+        self.engines = {0: lambda request: self.engine.generate(request)}
+        self._vocabulary = vocabulary
+        self._spec = WorkerSpec(
+            EnvSettings(kind=kind, **dict(env)),
+            SandboxSettings(backend=backend, **dict(sandbox)),
+            RolloutSettings(**{"max_tokens": 100_000} | dict(rollout)),
+            {"run": self.run_id},
+        )
+        self.death_rate = 0.002
+
+    async def run(self, task):
+        """Every episode, however it ends, must leave no sandbox."""
+        worker = EnvWorker(self._spec, self.engines)
+        await worker.start(self._vocabulary or await self.engine.start())
+        await worker.exchange(Control(tuple(self.engines), self.death_rate))
+        episode = await worker.run_episode(task, Assignment("episode", "group"))
+        assert not processes_of_sandboxes(self.run_id)
+        self.events = (await worker.close()).events
+        return episode
+
+    def count(self, event):
+        return sum(entry["event"] == event for entry in self.events)

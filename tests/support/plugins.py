@@ -1,0 +1,112 @@
+"""Backends, engines and environments that tests plug in as `package.module:Name`."""
+
+import asyncio
+import os
+import signal
+import time
+from pathlib import Path
+
+from actors import errors
+from actors.engines.scripted import ScriptedEngine
+from actors.sandboxes.bubblewrap import Bubblewrap
+from tests.support.processes import signal_sandboxes
+
+STRIKE = "echo strike"
+
+
+class Troubled(Bubblewrap):
+    """Real sandboxes with trouble from outside, as `sandbox.options` asks.
+
+    `refuse`: the errors with which creates fail first. `signal`: sent to a whole sandbox while it runs `trigger`,
+    the first `times` times. `gate`: creates wait for this file.
+    """
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self._options = settings.options
+        self._refusals = list(self._options.get("refuse", ()))
+        self._strikes = self._options.get("times", 1) if "signal" in self._options else 0
+
+    async def create(self, spec):
+        while "gate" in self._options and not Path(self._options["gate"]).exists():
+            await asyncio.sleep(0.01)
+        if self._refusals:
+            raise getattr(errors, self._refusals.pop(0))("refused")
+        sandbox = await super().create(spec)
+        self._watch(sandbox, sandbox.id)
+        open_grader = sandbox.grader
+
+        async def grader():
+            return self._watch(await open_grader(), sandbox.id)
+
+        sandbox.grader = grader
+        return sandbox
+
+    def _watch(self, shell, sandbox_id):
+        run = shell.run
+
+        async def run_and_strike(command, **options):
+            if self._strikes and self._options.get("trigger", STRIKE) in command:
+                self._strikes -= 1
+                signal_sandboxes(sandbox_id, signal.Signals[self._options["signal"]])
+            return await run(command, **options)
+
+        shell.run = run_and_strike
+        return shell
+
+
+class FailsToLoadWeights(ScriptedEngine):
+    async def load_weights(self, buckets, version):
+        if version > 1:
+            raise OSError("no space for the weights")
+        await super().load_weights(buckets, version)
+
+
+class NotesItsPid(ScriptedEngine):
+    async def start(self):
+        Path(self._folder, f"engine-{os.getpid()}").touch()
+        return await super().start()
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self._folder = spec.settings.options["folder"]
+
+
+async def even_bytes(task, sandbox, generate):
+    """A reward that a tiny random model gets about half the time. Two turns, and a real command between them."""
+    messages = list(task.messages)
+    first = await generate(messages)
+    echoed = await sandbox.run('printf %s "$TEXT" | wc -c', timeout=30, env={"TEXT": first.text.replace("\0", "")})
+    await generate([*messages, first.message, {"role": "user", "content": echoed.text}])
+    return float(int(echoed.text) % 2 == 0)
+
+
+async def in_memory(task, sandbox, generate):
+    await asyncio.sleep(float((await generate(task.messages)).text))
+    return 1.0
+
+
+async def slow_when_told(task, sandbox, generate):
+    """The first group outlasts any bound on staleness."""
+    reply = await generate(task.messages)
+    marker = Path(os.environ["SLOW_MARKER"])
+    if not marker.exists():
+        marker.write_text(task.id)
+        await asyncio.sleep(600)
+    return float(reply.text == "yes")
+
+
+async def blocks_its_worker(task, sandbox, generate):
+    time.sleep(600)
+
+
+async def raises(task, sandbox, generate):
+    await sandbox.run("true", timeout=30)
+    raise KeyError("nobody expected this")
+
+
+async def rewrites_history(task, sandbox, generate):
+    first = await generate(task.messages)
+    await generate([*task.messages, first.message, {"role": "user", "content": "more"}])
+    await generate([{"role": "user", "content": "a summary"}])
+    return 1.0

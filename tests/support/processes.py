@@ -1,0 +1,60 @@
+"""Finding, and waiting for, processes that a test started."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+
+import psutil
+
+
+def unique_sleep():
+    """A long `sleep` that can be told from every other by its argument."""
+    return f"sleep 900.{uuid.uuid4().int % 10**12}"
+
+
+def _where(matches):
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            if matches(process := psutil.Process(pid)) and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def running(command):
+    return _where(lambda process: process.cmdline() == command.split())
+
+
+def with_variable(name, value):
+    return _where(lambda process: process.environ().get(name) == value)
+
+
+def processes_of_sandboxes(mark):
+    """`mark` is a sandbox's id, or a run's."""
+
+    def labelled(process):
+        last = "".join(process.cmdline()[-1:])
+        return last.startswith("sandloop-sandbox=") and mark in last
+
+    found = _where(labelled)
+    for process in list(found):
+        with contextlib.suppress(psutil.Error):
+            found += process.children(recursive=True)
+    return list(dict.fromkeys(found))
+
+
+def signal_sandboxes(mark, number):
+    processes = processes_of_sandboxes(mark)
+    assert processes
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+async def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.05)
+    return result

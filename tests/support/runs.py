@@ -1,0 +1,90 @@
+"""The `sandloop` command as a user runs it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pyarrow.parquet
+
+from tests.support.processes import processes_of_sandboxes, with_variable
+
+SANDLOOP = str(Path(sys.executable).with_name("sandloop"))
+
+
+def flags(settings):
+    pairs = [
+        (f"--{key}", value if isinstance(value, str | Path) else json.dumps(value)) for key, value in settings.items()
+    ]
+    return [str(word) for pair in pairs for word in pair]
+
+
+def json_lines(path):
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+class Run:
+    """Runs in `folder`, in a session of its own, with `folder/run` as its run folder."""
+
+    def __init__(self, folder, *arguments, settings=(), env=(), program=(SANDLOOP,)):
+        self.dir, self._mark = folder / "run", uuid.uuid4().hex
+        self._stdout, self._stderr = (folder / f"{name}-{self._mark}" for name in ("stdout", "stderr"))
+        with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
+            self.process = subprocess.Popen(
+                [*program, *map(str, arguments), *flags({"run.dir": self.dir} | dict(settings))],
+                cwd=folder,
+                # Ray's process titles would overwrite the variables by which leftovers are found.
+                env=os.environ | {"TEST_RUN": self._mark, "SPT_NOENV": "1"} | dict(env),
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGTERM)
+            try:
+                self.process.wait(60)
+            except subprocess.TimeoutExpired:
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+    def finish(self, status=0, seconds=570):
+        with self:
+            assert self.process.wait(seconds) == status, self.stderr
+        return self
+
+    @property
+    def stdout(self):
+        return self._stdout.read_text()
+
+    @property
+    def stderr(self):
+        return self._stderr.read_text()
+
+    @property
+    def result(self):
+        return json.loads(self.stdout)
+
+    @property
+    def metrics(self):
+        return json_lines(self.dir / "metrics.jsonl")
+
+    def events(self, name):
+        return [event for event in json_lines(self.dir / "events.jsonl") if event["event"] == name]
+
+    def episodes(self, pattern):
+        paths = sorted(self.dir.glob(f"episodes/{pattern}.parquet"))
+        return [row for path in paths for row in pyarrow.parquet.read_table(path).to_pylist()]
+
+    def processes(self):
+        """Every live process of the run, with its sandboxes."""
+        sandboxes = processes_of_sandboxes((self.dir / "run_id").read_text().strip()) if self.dir.exists() else []
+        return with_variable("TEST_RUN", self._mark) + sandboxes
