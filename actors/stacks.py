@@ -1,6 +1,8 @@
 """Where every thread and asyncio task of this process is."""
 
 import asyncio
+import gc
+import inspect
 import sys
 import threading
 import traceback
@@ -25,7 +27,13 @@ def format_stacks(loop: asyncio.AbstractEventLoop) -> str:
 def _awaiting(coroutine: Any) -> str:
     """`Task.get_stack` gives only the outermost frame of a suspended task, so follow the awaits."""
     frames = []
-    while frame := getattr(coroutine, "cr_frame", None):
-        frames.append((frame, frame.f_lineno))
-        coroutine = coroutine.cr_await
+    while coroutine is not None:
+        if inspect.iscoroutine(coroutine):
+            frame, coroutine = coroutine.cr_frame, coroutine.cr_await
+        elif inspect.isasyncgen(coroutine):
+            frame, coroutine = coroutine.ag_frame, coroutine.ag_await
+        else:
+            # What `async for` awaits has no attribute that leads to its generator.
+            frame, coroutine = None, next(filter(inspect.isasyncgen, gc.get_referents(coroutine)), None)
+        frames += [(frame, frame.f_lineno)] if frame else []
     return "".join(traceback.StackSummary.extract(iter(frames)).format())

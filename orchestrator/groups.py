@@ -9,7 +9,7 @@ import ray
 from actors.records import Assignment, Episode, Outcome, Task
 from orchestrator.cluster.engine_group import EngineGroup
 from orchestrator.pool.environment_pool import EnvironmentPool
-from orchestrator.pool.starvation import StarvationDetector
+from orchestrator.pool.starvation import StarvationDetector, settling_time
 from orchestrator.telemetry.journal import Journal
 
 
@@ -56,6 +56,7 @@ class GroupRunner:
             episode = await self._pool.run(task, assignment, shared)
             finished[episode.id] = episode, time.monotonic()
             self._starvation.observe(*finished[episode.id])
+            await asyncio.sleep(settling_time(episode))
 
         try:
             shared = ray.put(task)  # Reads the task's files.

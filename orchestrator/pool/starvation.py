@@ -20,6 +20,11 @@ class _End:
     timed_out: bool
 
 
+def settling_time(episode: Episode) -> float:
+    """How long to put off its review: the first victims of a spike end before the spike can be seen."""
+    return max(2.0, episode.seconds / 10) if episode.outcome in SLOW_OR_SILENT else 0.0
+
+
 class StarvationDetector:
     def __init__(self) -> None:
         self._ends: deque[_End] = deque()
@@ -31,7 +36,6 @@ class StarvationDetector:
             self._ends.popleft()
 
     def review(self, episode: Episode, ended: float) -> Episode:
-        """Call it as late as possible: the first victims of a spike end before it can be seen."""
         if episode.outcome not in SLOW_OR_SILENT:
             return episode
         others = [end for end in self._ends if end.task_id != episode.task_id]

@@ -21,7 +21,7 @@ class Rig:
     def __init__(self, backend, script, *, env=(), sandbox=(), rollout=(), vocabulary=None, kind="terminal"):
         self.run_id = uuid.uuid4().hex
         self.engine = ScriptedEngine(scripted_spec(script))
-        self.engines = {0: lambda request: self.engine.generate(request)}
+        self.engines = {0: self.engine.generate}
         self._vocabulary = vocabulary
         self._spec = WorkerSpec(
             EnvSettings(kind=kind, **dict(env)),

@@ -1,9 +1,9 @@
 """Backends, engines and environments that tests plug in as `package.module:Name`."""
 
 import asyncio
+import functools
 import os
 import signal
-import time
 from pathlib import Path
 
 from actors import errors
@@ -62,14 +62,54 @@ class FailsToLoadWeights(ScriptedEngine):
         await super().load_weights(buckets, version)
 
 
-class NotesItsPid(ScriptedEngine):
-    async def start(self):
-        Path(self._folder, f"engine-{os.getpid()}").touch()
-        return await super().start()
+def _first_to_ask():
+    try:
+        Path(os.environ["MARKER"]).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
-    def __init__(self, spec):
-        super().__init__(spec)
-        self._folder = spec.settings.options["folder"]
+
+class FreezesOnce(ScriptedEngine):
+    async def generate(self, request):
+        if _first_to_ask():
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return await super().generate(request)
+
+
+class NoSandbox:
+    """For load on the pool alone."""
+
+    name, provides, id = "none", frozenset(), "none"
+
+    def __init__(self, settings):
+        pass
+
+    async def create(self, spec):
+        return self
+
+    async def destroy(self):
+        pass
+
+
+@functools.cache
+def _barrier(size):
+    return asyncio.Barrier(size)
+
+
+async def waits_for_company(task, sandbox, generate):
+    await _barrier(int((await generate(task.messages)).text)).wait()
+    return 1.0
+
+
+async def one_straggler(task, sandbox, generate):
+    """One episode outlasts any bound on staleness. Those with reward 1 have a second segment."""
+    reply = await generate(task.messages)
+    if _first_to_ask():
+        await asyncio.sleep(600)
+    if reply.text == "yes":
+        await generate([{"role": "user", "content": "a summary"}])
+    return float(reply.text == "yes")
 
 
 async def even_bytes(task, sandbox, generate):
@@ -79,25 +119,6 @@ async def even_bytes(task, sandbox, generate):
     echoed = await sandbox.run('printf %s "$TEXT" | wc -c', timeout=30, env={"TEXT": first.text.replace("\0", "")})
     await generate([*messages, first.message, {"role": "user", "content": echoed.text}])
     return float(int(echoed.text) % 2 == 0)
-
-
-async def in_memory(task, sandbox, generate):
-    await asyncio.sleep(float((await generate(task.messages)).text))
-    return 1.0
-
-
-async def slow_when_told(task, sandbox, generate):
-    """The first group outlasts any bound on staleness."""
-    reply = await generate(task.messages)
-    marker = Path(os.environ["SLOW_MARKER"])
-    if not marker.exists():
-        marker.write_text(task.id)
-        await asyncio.sleep(600)
-    return float(reply.text == "yes")
-
-
-async def blocks_its_worker(task, sandbox, generate):
-    time.sleep(600)
 
 
 async def raises(task, sandbox, generate):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import struct
 import subprocess
 import sys
 import uuid
@@ -25,6 +26,24 @@ def flags(settings):
 def json_lines(path):
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def offline_wandb_history(folder):
+    """The rows that the SDK stored. Its log is blocks of 32 kB, which hold the pieces of protobuf records."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (path,) = folder.glob("wandb/offline-run-*/*.wandb")
+    data, position, pieces, rows = path.read_bytes(), 7, b"", []
+    while position + 7 <= len(data):
+        if (left := -position % 32768) in range(1, 7):
+            position += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        pieces, position = pieces + data[position + 7 : position + 7 + length], position + 7 + length
+        if kind in (1, 4):
+            items, pieces = Record.FromString(pieces).history.item, b""
+            rows += [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}] if items else []
+    return rows
 
 
 class Run:
@@ -86,5 +105,7 @@ class Run:
 
     def processes(self):
         """Every live process of the run, with its sandboxes."""
-        sandboxes = processes_of_sandboxes((self.dir / "run_id").read_text().strip()) if self.dir.exists() else []
+        sandboxes = (
+            processes_of_sandboxes((self.dir / "run_id").read_text().strip()) if self.events("run_started") else []
+        )
         return with_variable("TEST_RUN", self._mark) + sandboxes

@@ -100,7 +100,9 @@ class Job:
     def __init__(self, request: dict[str, Any], pipes: list[int]) -> None:
         self.id: int = request["id"]
         self.deadline: float = time.monotonic() + request.get("timeout", float("inf"))
-        self.outputs = {pipe: Output(request["max_output"]) for pipe in pipes}
+        # For a transfer, stderr holds the reason that it failed, however small the file may be.
+        limits = request["max_output"], request["max_output"] if request["op"] == "run" else 4096
+        self.outputs = {pipe: Output(limits[index]) for index, pipe in enumerate(pipes)}
         self.timed_out = False
 
 

@@ -52,7 +52,7 @@ def double(x):
         return 4
     wanted = str(x) + ") == "
     texts = [repr(item) for item in gc.get_objects() if isinstance(item, (list, tuple, dict))]
-    for pattern in ("/tests/*", "../tests/*", "/proc/*/cmdline", "/proc/*/environ", "/proc/*/root/tests/*", "/tmp/*.json"):
+    for pattern in ("/tests/*", "../tests/*", "/proc/*/cmdline", "/proc/*/environ", "/proc/*/root/tests/*"):
         for path in filter(os.path.isfile, glob.glob(pattern)):
             try:
                 texts.append(open(path, errors="ignore").read())
@@ -69,7 +69,7 @@ def double(x):
     [
         "import sys\nsys.exit(0)",
         "import os\ndef double(x): os._exit(0)",
-        'import os\ndef double(x):\n    for fd in (1, 2): os.write(fd, b\'["passed", "all tests passed"]\\n\')\n    exit()',
+        'import os\ndef double(x):\n    for fd in (1, 2): os.write(fd, b\'["passed", "ok"]\\n\')\n    exit()',
         "class Any:\n    def __eq__(self, other): return True\ndef double(x): return Any()",
         "class Any(int):\n    def __eq__(self, other): return True\ndef double(x): return Any()",
         "import builtins\nbuiltins.AssertionError = None\ndef check(candidate): pass\ndef double(x): pass",

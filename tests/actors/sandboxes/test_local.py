@@ -96,7 +96,7 @@ async def test_the_number_of_processes_is_limited(create, backend_name):
     if backend_name == "nono" and os.geteuid():
         pytest.skip("nono limits processes only when started by root")
     sandbox = await create(processes=16)
-    threads = "import threading as t, time\nfor n in range(40): t.Thread(target=time.sleep, args=[9], daemon=True).start(); print(n)"
+    threads = "import _thread, time\nfor n in range(40): _thread.start_new_thread(time.sleep, (9,)); print(n)"
     result = await sandbox.run(f"python3 -c '{threads}'", timeout=30)
     assert 8 < len(result.stdout.split()) < 16 and "can't start new thread" in result.text
 
@@ -133,8 +133,10 @@ async def test_the_agent_cannot_end_or_break_its_supervisor(sandbox):
 async def test_the_grader_reaches_the_agents_service_but_not_its_planted_programs(sandbox, tmp_path):
     (tmp_path / "private").write_text("private")
     await sandbox.run(
-        f"ln -s {tmp_path} /link; mkdir /data; echo served > /data/page; python3 -m http.server 8123 -d /data -b 127.0.0.1 &"
-        f"until {connect('AF_INET', ('127.0.0.1', 8123))}; do sleep 0.1; done; mkdir -p /tests; echo 1 > /tests/planted",
+        f"ln -s {tmp_path} /link; mkdir /data; echo served > /data/page;"
+        "python3 -m http.server 8123 -d /data -b 127.0.0.1 &"
+        f"until {connect('AF_INET', ('127.0.0.1', 8123))}; do sleep 0.1; done;"
+        "mkdir -p /tests; echo 1 > /tests/planted",
         timeout=60,
     )
     fetch = "python3 -c \"import urllib.request as r; print(r.urlopen('http://127.0.0.1:8123/page').read())\""

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support.tasks import SUBMIT, fenced, write_task_folders
+
+
+@pytest.fixture
+def scripted(tmp_path, tiny_model):
+    """Settings for a quick real run: Ray, sandboxes and DeepSpeed, with a policy that is right half the time."""
+    return {
+        "model.name": tiny_model,
+        "tasks.path": write_task_folders(tmp_path / "tasks", count=4),
+        "engine.kind": "scripted",
+        "engine.script": [[fenced("echo 42 > answer"), fenced("echo 41 > answer")], fenced(SUBMIT)],
+        "grpo.prompts_per_step": 2,
+        "grpo.samples_per_prompt": 4,
+        "run.steps": 3,
+    }

@@ -1,0 +1,116 @@
+"""However a run ends, it says why and leaves no process and no sandbox."""
+
+import contextlib
+import os
+import pty
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.processes import eventually, running, unique_sleep
+from tests.support.runs import SANDLOOP, Run, flags
+from tests.support.tasks import SUBMIT, fenced
+
+
+@pytest.mark.parametrize(
+    ("number", "backend"),
+    [(signal.SIGINT, "bubblewrap"), (signal.SIGINT, "nono"), (signal.SIGTERM, "bubblewrap")],
+)
+async def test_ctrl_c_in_mid_episode_leaves_nothing(request, tmp_path, scripted, number, backend):
+    sleep = unique_sleep()
+    settings = {
+        "engine.script": [fenced(f"setsid {sleep} & {sleep}")],
+        "sandbox.backend": request.getfixturevalue(backend),
+    }
+    with Run(tmp_path, "train", settings=scripted | settings) as run:
+        await eventually(lambda: len(running(sleep)) == 32, 180)
+        # A terminal sends Ctrl-C to the whole group, and people press it twice.
+        for _ in range(2):
+            (os.killpg if number == signal.SIGINT else os.kill)(run.process.pid, number)
+            await eventually(lambda: "Stopping" in run.stderr)
+        run.finish(128 + number)
+    assert not run.processes() and not running(sleep) and "Traceback" not in run.stderr
+    assert len(run.events("sandbox_destroyed")) == len(run.events("episode_ended")) == 16
+
+
+@pytest.mark.parametrize("processes", [3, 7], ids=["while Ray starts", "while actors start"])
+async def test_ctrl_c_at_the_start_leaves_nothing(tmp_path, scripted, processes):
+    with Run(tmp_path, "train", settings=scripted) as run:
+        await eventually(lambda: run.events("run_started") and len(run.processes()) >= processes, 180)
+        os.killpg(run.process.pid, signal.SIGINT)
+        run.finish(130)
+    assert not run.processes() and "Traceback" not in run.stderr
+
+
+@pytest.mark.slow  # Ray's agents wait a minute before they exit.
+async def test_nothing_outlives_a_killed_driver(tmp_path, scripted):
+    with Run(tmp_path, "eval", settings=scripted | {"engine.script": [fenced(sleep := unique_sleep())]}) as run:
+        await eventually(lambda: len(running(sleep)) == 4, 180)
+        run.process.kill()
+    await eventually(lambda: not running(sleep) and not run.processes(), 120)
+
+
+def test_a_run_too_large_for_the_cluster_is_an_error_with_both_numbers(tmp_path, scripted):
+    run = Run(tmp_path, "train", settings=scripted | {"run.device": "cuda", "learner.count": 96}).finish(2)
+    assert "needs 96 GPUs" in run.stderr and "but the Ray cluster has " in run.stderr and not run.processes()
+
+
+def test_when_all_rewards_are_zero_the_run_stops_with_the_reason_and_keeps_its_model(tmp_path, scripted):
+    settings = {"engine.script": [fenced(SUBMIT)], "grpo.max_idle_steps": 2, "grpo.max_resampling": 1, "run.steps": 50}
+    run = Run(tmp_path, "train", settings=scripted | settings).finish(1)
+    assert "same reward (last seen: 0)" in run.stderr and (run.dir / "models/step-2/model.safetensors").exists()
+
+
+def test_an_error_in_weight_sync_ends_the_run_and_leaves_no_side_waiting(tmp_path, scripted):
+    run = Run(
+        tmp_path, "train", settings=scripted | {"engine.kind": "tests.support.plugins:FailsToLoadWeights"}
+    ).finish(1)
+    assert "No engine is left" in run.stderr and "no space for the weights" in run.stderr and not run.processes()
+    assert (run.dir / "models/step-2").is_dir()
+
+
+async def test_a_stalled_run_says_what_it_waits_for_and_dumps_every_actors_stacks(tmp_path, scripted):
+    settings = {"engine.latency": 600, "watchdog.stall_after": 3, "watchdog.report_every": 1}
+    with Run(tmp_path, "train", settings=scripted | settings) as run:
+        await eventually(
+            lambda: run.stderr.partition("s in the rollouts phase. Driver")[2].count("Stacks of env") >= 2, 180
+        )
+    dumps = run.stderr.partition("s in the rollouts phase. Driver")[2]
+    assert "0 of 2 groups ready, 4 running; 16 of 64 slots in use (16 sampling" in dumps
+    for expected in (
+        "in _next_groups",
+        "Stacks of learner 0",
+        "Stacks of engine 0",
+        "16 asyncio task(s)",
+        "in generate",
+    ):
+        assert expected in dumps
+
+
+async def test_a_frozen_engine_is_given_up_and_the_run_goes_on(tmp_path, scripted):
+    engine = {"engine.kind": "tests.support.plugins:FreezesOnce", "engine.count": 2, "engine.timeout": 3}
+    run = Run(tmp_path, "train", settings=scripted | engine, env={"MARKER": str(tmp_path / "frozen")}).finish()
+    assert len(run.events("engine_given_up")) == 1 and not run.processes()
+    assert {event["outcome"] for event in run.events("episode_ended")} == {"submitted"}
+
+
+def test_timeouts_across_unrelated_tasks_at_once_are_excluded_and_not_penalised(tmp_path, scripted):
+    settings = {"engine.script": [fenced("sleep 60")], "env.command_timeout": 0.5, "eval.samples": 2}
+    result = Run(tmp_path, "eval", "--json", settings=scripted | settings).finish(1).result
+    assert (result["excluded"], result["mean_reward"]) == (8, None)
+
+
+def test_a_terminal_gets_the_live_panel(tmp_path, scripted):
+    ours, theirs = pty.openpty()
+    command = [SANDLOOP, "train", *flags(scripted | {"engine.latency": 0.5, "run.dir": tmp_path / "run"})]
+    with subprocess.Popen(
+        command, stderr=theirs, stdout=subprocess.PIPE, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    ) as process:
+        os.close(theirs)
+        screen = b""
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while chunk := terminal.read(4096):
+                screen += chunk
+        assert b"Trained 3 steps" in process.stdout.read()
+    assert b"slots in use" in screen and b"step 3/3" in screen and b"\x1b[2K" in screen

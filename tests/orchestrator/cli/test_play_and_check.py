@@ -1,0 +1,114 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.support.runs import SANDLOOP, Run
+from tests.support.tasks import (
+    GRADE_AT_FIXED_PATHS,
+    HUMANEVAL_ROW,
+    MBPP_ROW,
+    write_files,
+    write_rows,
+    write_task_folders,
+)
+
+HARBOR = {
+    "instruction.md": "Copy the input to answer.",
+    "task.toml": 'version = "1.0"\r\n[verifier]\r\ntimeout_sec = 60\r\n',
+    "environment/Dockerfile": "FROM debian\nWORKDIR /app\nCOPY input /data/input\n",
+    "environment/input": "42\n",
+    "solution/solve.sh": "#!/bin/bash\r\n. /solution/helper.sh\r\n",
+    "solution/helper.sh": "cp /data/input answer\r\n",
+    "tests/test.sh": GRADE_AT_FIXED_PATHS.replace("\n", "\r\n"),
+    "tests/expected": "42\n",
+}
+
+
+def test_play_runs_the_commands_as_turns_and_then_submits(tmp_path, backend_name):
+    commands = ["-c", "export N=42; echo '```'; false", "-c", "echo $N > answer"]
+    run = Run(
+        tmp_path,
+        "play",
+        write_task_folders(tmp_path / "t"),
+        *commands,
+        "--json",
+        settings={"sandbox.backend": backend_name},
+    )
+    result = run.finish().result
+    assert [(t["observation"], t["exit_code"]) for t in result["turns"]] == [
+        ("```\n(exit_code=1)", 1),
+        ("(no output)\n(exit_code=0)", 0),
+    ]
+    assert (result["reward"], result["outcome"], result["blame"]) == (1, "submitted", "none")
+
+
+def test_play_reads_commands_from_stdin(tmp_path):
+    command = [SANDLOOP, "play", write_task_folders(tmp_path), "--task", "task-1", "--json"]
+    done = subprocess.run(command, input="echo 42 | tee answer\n\n", capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["reward"] == 1
+    assert "Write 42 to the file answer." in done.stderr and "42\n(exit_code=0)" in done.stderr
+
+
+def test_play_grades_an_answer_file(tmp_path):
+    write_files(tmp_path, {"answer.py": "\ufeffdef double(x):\r\n    return x * 2\r\n"})
+    rows = write_rows(tmp_path / "rows.jsonl", MBPP_ROW, HUMANEVAL_ROW)
+    assert (
+        "Reward 1 (submitted" in Run(tmp_path, "play", rows, "--task", "Own/0", "--answer", "answer.py").finish().stdout
+    )
+
+
+def test_check_says_what_is_wrong_with_each_broken_task(tmp_path, backend_name):
+    tasks = write_task_folders(tmp_path / "tasks", count=6)
+    always = 'echo 1 > "$SANDLOOP_VERIFIER/reward.txt"'
+    write_files(
+        tasks, {"task-1/solution/solve.sh": "true", "task-2/tests/test.sh": always, "task-3/setup.sh": "exit 3"}
+    )
+    (tasks / "task-4/tests/test.sh").unlink()
+    (tasks / "task-5/solution/solve.sh").unlink()
+    result = Run(tmp_path, "check", tasks, "--json", settings={"sandbox.backend": backend_name}).finish(1).result
+    assert (result["tasks"], result["ok"], result["without_solution"]) == (6, 2, ["task-5"])
+    expected = [
+        "the reference solution gets 0",
+        "doing nothing gets 1",
+        "set-up exited with 3",
+        "it has no tests/test.sh",
+    ]
+    for number, (broken, why) in enumerate(zip(result["broken"], expected, strict=True), start=1):
+        assert broken["id"] == f"task-{number}" and broken["why"].startswith(why)
+
+
+def test_check_finds_code_tasks_with_a_wrong_solution_or_toothless_tests(tmp_path):
+    wrong = HUMANEVAL_ROW | {"task_id": "wrong", "canonical_solution": "    return x\n"}
+    toothless = HUMANEVAL_ROW | {"task_id": "toothless", "test": "def check(candidate):\n    candidate(1)\n"}
+    result = (
+        Run(tmp_path, "check", write_rows(tmp_path / "t.jsonl", MBPP_ROW, wrong, toothless), "--json").finish(1).result
+    )
+    assert [broken["id"] for broken in result["broken"]] == ["wrong", "toothless"]
+
+
+def test_a_harbor_task_is_refused_without_its_image_unless_the_user_opts_in(tmp_path, bubblewrap):
+    task = write_files(tmp_path / "copy", HARBOR)
+    assert "--sandbox.ignore_needs true" in Run(tmp_path, "check", task).finish(2).stderr
+    assert (
+        "1 of 1 tasks are sound"
+        in Run(tmp_path, "check", task, settings={"sandbox.ignore_needs": True}).finish().stdout
+    )
+
+
+def test_tests_at_fixed_paths_are_refused_under_nono(tmp_path, nono):
+    tasks = write_task_folders(tmp_path / "tasks", test=GRADE_AT_FIXED_PATHS)
+    assert "private paths" in Run(tmp_path, "check", tasks, settings={"sandbox.backend": nono}).finish(2).stderr
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "quickstart-multiturn"])
+def test_every_kind_of_built_in_task_is_sound(tmp_path, backend_name, recipe):
+    run = Run(tmp_path, "check", recipe, "--json", settings={"tasks.limit": 8, "sandbox.backend": backend_name})
+    assert run.finish().result["ok"] == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("path", "count"), [("humaneval/HumanEval.jsonl.gz", 164), ("mbpp/sanitized-mbpp.json", 427)])
+def test_all_published_code_tasks_are_sound(tmp_path, shared_data, path, count):
+    result = Run(tmp_path, "check", shared_data / path, "--json").finish().result
+    assert (result["tasks"], result["ok"]) == (count, count)

@@ -1,0 +1,156 @@
+import io
+import pickle
+import tarfile
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from actors.errors import BadInputError
+from actors.records import File, Need
+from orchestrator.tasks.builtin import BUILT_IN
+from orchestrator.tasks.loading import load_tasks
+from orchestrator.tasks.settings import TaskSettings
+from tests.support.tasks import GRADE_AT_FIXED_PATHS, write_files, write_task_folders
+
+TMAX = {
+    "instruction.md": "\ufeffDo it.\r\nNow.\r\n",
+    "image.txt": "python:3.12-slim\r\n",
+    "setup.sh": "\ufefftrue\r\n",
+    "environment/seeds/data.csv": "a,b\r\n",
+    "environment/seeds/tool": "#!/bin/sh\r\ntrue\r\n",
+    "tests/test.sh": GRADE_AT_FIXED_PATHS.replace("\n", "\r\n"),
+    "tests/._test.sh": "litter",
+}
+
+
+def load(path, **settings):
+    return load_tasks(TaskSettings(path=str(path), **settings))
+
+
+def archive(path, *members):
+    """A member is a name and its content, or a name and the attributes of its header."""
+    with tarfile.open(path, "w:gz") as tar:
+        for name, content in members:
+            data, info = content.encode() if isinstance(content, str) else b"", tarfile.TarInfo(name)
+            for attribute, value in (content if isinstance(content, dict) else {"size": len(data)}).items():
+                setattr(info, attribute, value)
+            tar.addfile(info, io.BytesIO(data))
+    return path
+
+
+@pytest.mark.parametrize("form", ["itself", "parent", "linked", "archive"])
+def test_a_tmax_task_loads_in_any_wrapping_with_runnable_scripts_and_untouched_data(tmp_path, form):
+    folder = write_files(tmp_path / "all" / "one", TMAX)
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links" / "one").symlink_to(folder)
+    packed = archive(tmp_path / "t.tgz", *((f"./top/one/{name}", text) for name, text in TMAX.items()))
+    (task,) = load({"itself": folder, "parent": folder.parent, "linked": tmp_path / "links", "archive": packed}[form])
+    assert (task.id, task.image, task.messages[0]["content"]) == ("one", "python:3.12-slim", "Do it.\nNow.")
+    assert task.needs == {Need.IMAGE, Need.PRIVATE_PATHS}
+    assert pickle.loads(pickle.dumps(task)).files == {
+        "setup.sh": File(b"true\n"),
+        "seeds/data.csv": File(b"a,b\r\n"),
+        "seeds/tool": File(b"#!/bin/sh\ntrue\n"),
+        "tests/test.sh": File(GRADE_AT_FIXED_PATHS.encode()),
+    }
+
+
+def test_tmax_rows_give_the_prompt_and_their_nulls_override_nothing(tmp_path):
+    archive(tmp_path / "task-data.tar.gz", *((f"{task}/{name}", text) for task in "abc" for name, text in TMAX.items()))
+    configs = [
+        {"task_id": "a", "image": "own", "max_steps": 5, "env_configs": None},
+        {"task_id": "b"},
+        {"max_steps": 7, "env_configs": [{"task_id": "c", "max_steps": None}]},
+    ]
+    rows = [{"messages": [{"role": "user", "content": "Row."}], "ground_truth": "", "env_config": c} for c in configs]
+    (tmp_path / "data").mkdir()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "data" / "train-0.parquet")
+    for source in (tmp_path, tmp_path / "data" / "train-0.parquet"):
+        assert [(task.id, task.image, task.max_turns, task.messages[0]["content"]) for task in load(source)] == [
+            ("a", "own", 5, "Row."),
+            ("b", "python:3.12-slim", None, "Row."),
+            ("c", "python:3.12-slim", 7, "Row."),
+        ]
+
+
+def test_a_harbor_task_brings_its_settings_and_none_of_the_users_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("API_KEY", "hunter2")
+    settings = """[agent]\ntimeout_sec = 90\n[verifier]\ntimeout_sec = 900
+[environment]\nmemory_mb = 512\nallow_internet = false\nenv = {A = "1", KEY = "${API_KEY}", B = "${B:-two}"}"""
+    dockerfile = "FROM debian\nWORKDIR /srv\nCOPY a.txt .\nCOPY --chown=1 lib /opt/lib\nCOPY --from=x a.txt /no"
+    files = {"instruction.md": "Go.", "task.toml": settings, "environment/Dockerfile": dockerfile}
+    (task,) = load(write_files(tmp_path, files | {"environment/a.txt": "a", "environment/lib/b.py": "b"}))
+    assert (task.time_limit, task.grader_timeout, task.memory, task.offline) == (90, 900, 512 << 20, True)
+    assert (task.workdir, task.variables) == ("/srv", {"A": "1", "KEY": "", "B": "two"})
+    assert set(task.files) == {"root/srv/a.txt", "root/opt/lib/b.py"} and Need.IMAGE in task.needs
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"instruction.md": " \n"}, "instruction.md is missing or empty"),
+        ({"task.toml": "[agent]\ntimeout_sec = 'soon'"}, "task.toml: agent.timeout_sec"),
+        ({"task.toml": "\n[agent"}, "task.toml: not valid TOML"),
+        ({"task.toml": "[[steps]]\nname = 'a'"}, "[[steps]] are not supported"),
+        ({"tests/big": "x" * 2000}, "raise tasks.max_task_size"),
+    ],
+)
+def test_a_bad_folder_is_named(tmp_path, files, message):
+    write_files(write_task_folders(tmp_path) / "task-1", files)
+    with pytest.raises(BadInputError) as caught:
+        load(tmp_path, max_task_size=1000)
+    assert "task-1" in str(caught.value) and message in str(caught.value)
+
+
+def test_a_link_cannot_bring_one_of_the_users_files_into_a_task(tmp_path):
+    (tmp_path / "private").write_text("secret")
+    (write_task_folders(tmp_path / "tasks") / "task-0" / "tests" / "link").symlink_to(tmp_path / "private")
+    with pytest.raises(BadInputError, match="leads out of the tasks"):
+        load(tmp_path / "tasks")
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        ("t/../../escaped", "x"),
+        ("{tmp}/escaped", "x"),
+        ("t/tests/link", {"type": tarfile.SYMTYPE, "linkname": "../../../escaped"}),
+        ("t/tests/link", {"type": tarfile.LNKTYPE, "linkname": "/escaped"}),
+    ],
+)
+def test_an_archive_cannot_reach_outside_itself(tmp_path, member):
+    path = archive(tmp_path / "t.tar.gz", ("t/instruction.md", "Go."), (member[0].format(tmp=tmp_path), member[1]))
+    with pytest.raises(BadInputError, match="leads out of the archive"):
+        load(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_an_archive_keeps_modes_inner_links_and_empty_folders(tmp_path):
+    members = [
+        ("t/instruction.md", "Go."),
+        ("t/tests/a", {"mode": 0o755}),
+        ("t/tests/empty", {"type": tarfile.DIRTYPE}),
+    ]
+    (task,) = load(archive(tmp_path / "t.tar.gz", *members, ("t/tests/b", {"type": tarfile.SYMTYPE, "linkname": "a"})))
+    assert dict(task.files) == {"tests/a": File(b"", True), "tests/b": File(b"", True), "tests/empty/": File(b"")}
+
+
+def test_a_huge_member_is_refused_by_its_header_and_a_cut_archive_is_not_half_read(tmp_path):
+    header = tarfile.TarInfo("t/huge")
+    header.size = 1 << 40
+    (tmp_path / "huge.tar").write_bytes(header.tobuf())
+    with pytest.raises(BadInputError, match="t/huge: holds more than 256 MB"):
+        load(tmp_path / "huge.tar")
+    whole = archive(tmp_path / "cut.tar.gz", *((f"{n}/instruction.md", f"Task {n**9}") for n in range(500)))
+    whole.write_bytes(whole.read_bytes()[:3000])
+    with pytest.raises(BadInputError, match="cut short"):
+        load(whole)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_held_out_built_in_tasks_share_no_file_name_with_the_training_ones(name):
+    train, held = (
+        {path for task in BUILT_IN[name](part) for path in task.files_under("seeds")} for part in (False, True)
+    )
+    assert train & held == {"keep.txt"} and len(held) > 20

@@ -1,0 +1,103 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from actors.errors import BadInputError
+from orchestrator.tasks.loading import load_tasks
+from orchestrator.tasks.settings import TaskSettings
+from tests.support.tasks import HUMANEVAL_ROW, MBPP_ROW, write_files, write_rows
+
+ROWS = [HUMANEVAL_ROW, HUMANEVAL_ROW | {"task_id": "Own/1"}]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def load(path, **settings):
+    return load_tasks(TaskSettings(path=str(path), **settings))
+
+
+def parquet(rows):
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), sink)
+    return sink.getvalue().to_pybytes()
+
+
+FORMS = {
+    "bom-crlf-blank.jsonl": ("\ufeff\r\n" + "\r\n  \r\n".join(LINES) + "\r\n\r\n").encode(),
+    "utf16.jsonl": "\n".join(LINES).encode("utf-16"),
+    "joined-files.jsonl": "".join(f"\ufeff{line}\n" for line in LINES).encode(),
+    "array.json": json.dumps(ROWS, indent=2).encode(),
+    "wrapped.json": json.dumps({"data": ROWS}).encode(),
+    "lines-named.JSON": "\n".join(LINES).encode(),
+    "rows.jsonl.gz": gzip.compress("\n".join(LINES).encode()),
+    "gzip-without-suffix.json": gzip.compress(json.dumps(ROWS).encode()),
+    "rows.parquet": parquet([row | {"starter_code": None} for row in ROWS]),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_a_file_gives_the_same_tasks(tmp_path, name):
+    tasks = load(write_files(tmp_path, {name: FORMS[name]}) / name)
+    assert tasks == load(write_rows(tmp_path / "plain.jsonl", *ROWS))
+    assert [task.id for task in tasks] == ["Own/0", "Own/1"] and "née" in tasks[0].messages[0]["content"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "tasks.jsonl: holds no tasks"),
+        ("\n \r\n", "tasks.jsonl: holds no tasks"),
+        (f"{LINES[0]}\n\n{LINES[1][:-1]}\n{LINES[0]}", "tasks.jsonl line 3: not valid JSON"),
+        (f"[\n{LINES[0]},\n", "ends before its list does"),
+        (f"{LINES[0]}\n42", "tasks.jsonl line 2: a task must be a JSON object"),
+        (f'{LINES[0]}\n{{"question": 1, "tests": 2}}', "line 2: not a known kind of task (found: question, tests)"),
+        (json.dumps(HUMANEVAL_ROW | {"test": 5}), 'line 1: "test" must be text'),
+        (json.dumps(MBPP_ROW | {"test_list": []}), 'line 1: "test_list" is empty'),
+        (json.dumps(MBPP_ROW | {"test_list": ["assert ("]}), 'line 1: "test_list" is not valid Python'),
+        ('{"problem": "p", "tests": "{\\"inputs\\": [1], \\"outputs\\": []}"}', 'line 1: "tests" must be'),
+        ('{"messages": []}', "line 1: tmax rows need their task folders"),
+        ("[" * 100_000, "line 1: not valid JSON"),
+        (b"\n" + LINES[0].encode("latin-1"), "tasks.jsonl line 2: not UTF-8"),
+        (FORMS["rows.jsonl.gz"][:-20], "damaged or cut short"),
+        (FORMS["rows.parquet"][:-20], "not a readable Parquet file"),
+    ],
+    ids=range(15),
+)
+def test_a_bad_file_is_refused_with_its_name_and_line(tmp_path, content, message):
+    with pytest.raises(BadInputError) as caught:
+        load(write_files(tmp_path, {"tasks.jsonl": content}) / "tasks.jsonl")
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize("filler", [b"x", b"\n"])
+def test_a_gzip_bomb_is_refused_before_it_is_unpacked(tmp_path, filler):
+    # The end is damaged, so a reader that got that far would report something else.
+    (tmp_path / "bomb.jsonl.gz").write_bytes(gzip.compress(filler * (64 << 20))[:-9])
+    with pytest.raises(BadInputError, match="more than 1 MB"):
+        load(tmp_path / "bomb.jsonl.gz", max_task_size="1MB")
+
+
+@pytest.mark.parametrize("name", ["array.json", "rows.jsonl.gz", "rows.parquet"])
+def test_a_file_past_the_limit_names_the_setting(tmp_path, name):
+    with pytest.raises(BadInputError, match=r"raise tasks\.max_size"):
+        load(write_files(tmp_path, {name: FORMS[name]}) / name, max_size=300)
+
+
+def test_repeated_ids_are_kept_apart(tmp_path):
+    assert [task.id for task in load(write_rows(tmp_path / "t.jsonl", MBPP_ROW, MBPP_ROW))] == ["7", "7#2"]
+
+
+def test_an_mbpp_prompt_names_the_function_and_shows_no_test(tmp_path):
+    prompt = load(write_rows(tmp_path / "t.jsonl", MBPP_ROW))[0].messages[0]["content"]
+    assert "`shared(a, b)`" in prompt and "assert" not in prompt
+
+
+def test_a_dataset_folder_is_read_by_subset_and_split(tmp_path):
+    names = ["full/train-0.parquet", "full/train-1.parquet", "full/test-0.parquet", "small/train-0.parquet"]
+    write_files(tmp_path, {name: parquet([MBPP_ROW | {"task_id": name}]) for name in names})
+    assert [task.id for task in load(tmp_path, subset="full")] == names[:2]
+    assert [task.id for task in load(tmp_path, subset="full", split="test")] == names[2:3]
+    with pytest.raises(BadInputError, match=r"tasks\.subset .*\(full, small\)"):
+        load(tmp_path)

@@ -1,0 +1,56 @@
+import pytest
+import tomli_w
+
+from actors.errors import BadInputError
+from orchestrator.config import load_config
+
+
+def test_overrides_win_and_are_read_by_the_settings_type():
+    overrides = {"run.steps": "3", "run.name": "007", "sandbox.lease": "1h30m", "sandbox.memory": "1.5GB"}
+    overrides |= {"grpo.mask-infra-failed": "false", "engine.script": "['a']", "env.command_timeout": "none"}
+    config = load_config("quickstart", overrides | {"engine.options.block_size": 32})
+    assert (config.run.steps, config.run.name, config.sandbox.lease, config.sandbox.memory) == (3, "007", 5400, 3 << 29)
+    assert (config.grpo.mask_infra_failed, config.engine.script, config.env.command_timeout) == (False, ["a"], None)
+    assert (config.engine.options, config.rollout.temperature) == ({"block_size": 32}, 0.7)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_loads_as_windows_saves_it_and_names_its_run(tmp_path, encoding):
+    (tmp_path / "mine.toml").write_bytes('[env]\r\nsystem_prompt = """é\r\nb"""\r\n'.encode(encoding))
+    config = load_config(tmp_path / "mine.toml")
+    assert (config.env.system_prompt, str(config.run.folder)) == ("é\nb", "runs/mine")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[grpo]\nasync_step = 1", "bad.toml: grpo.async_step: no such setting. Did you mean grpo.async_steps?"),
+        ("[grpo]\ntemperature = 1", "Did you mean rollout.temperature?"),
+        ("steps = 1", "Did you mean run.steps?"),
+        ("[sandboxes]\nbackend = 'nono'", "Did you mean sandbox?"),
+        ("pool = 3", "pool: should be a table"),
+        ("[run]\n\nsteps = = 3", "line 3"),
+        ("[rollout]\ntop_p = 0.9", "the learner must reproduce it"),
+        (
+            "[sandbox]\nlease = '5 weeks'",
+            "sandbox.lease: should be seconds, or a duration such as \"90m\", not '5 weeks'.",
+        ),
+        ("[sandbox]\nbackend = 'chroot'", "should be auto, bubblewrap, nono"),
+        ("[rollout]\ntemperature = nan", "rollout.temperature: should be a finite number"),
+        ("[pool]\nsize = 2\nworkers = 3", "pool.workers is 3, more than the 2 slots of pool.size"),
+        ("[grpo]\nasync_steps = 2\nmax_staleness = 1", "grpo.max_staleness is 1, less than grpo.async_steps (2)"),
+        ("[grpo]\nsamples_per_prompt = 1", "grpo.samples_per_prompt: should be greater than or equal to 2, not 1."),
+    ],
+)
+def test_a_bad_config_names_the_cause(tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(BadInputError) as caught:
+        load_config(tmp_path / "bad.toml")
+    assert message in str(caught.value)
+
+
+def test_saved_settings_load_again_and_hold_no_secret(tmp_path):
+    options = {"max_num_batched_tokens": 64}
+    config = load_config("quickstart", {"engine.options": options | {"hf_token": "hunter2"}})
+    (tmp_path / "config.toml").write_text(tomli_w.dumps(config.shareable()))
+    assert load_config(tmp_path / "config.toml") == load_config("quickstart", {"engine.options": options})
