@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import ray
 
 from actors.learner.settings import LearnerSpec
@@ -40,6 +41,10 @@ class Learner:
             # The driver imports this module, and should not pay for torch.
             from actors.learner.trainer import Trainer
 
+            # Left alone, gloo uses whatever the host's name resolves to, which other nodes often cannot reach.
+            for interface, addresses in psutil.net_if_addrs().items():
+                if any(address.address == ray.util.get_node_ip_address() for address in addresses):
+                    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             listening = self._listener.detach() if self._listener else None
             self._trainer = Trainer(self._spec, self._rank, host, port, listening)
 

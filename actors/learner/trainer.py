@@ -40,8 +40,6 @@ class Trainer:
         # Ray shows each actor its own GPU only.
         os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(self._ranks), "LOCAL_RANK": "0"}
         self._deepspeed = _import_deepspeed(device)
-        if host.startswith("127."):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         store = TCPStore(host, port, is_master=rank == 0, wait_for_workers=False, master_listen_fd=listening)
         backend = "nccl" if device == "cuda" else "gloo"
         torch.distributed.init_process_group(

@@ -23,27 +23,35 @@ def ray_session() -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    others = set(psutil.Process().children(recursive=True))
-    on_terminate = signal.getsignal(signal.SIGTERM)
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    earlier = set(psutil.Process().children())
+    started: set[psutil.Process] = set()
     try:
-        if joins_a_cluster():
-            try:
-                ray.init(**quiet)
-            except (ConnectionError, ValueError) as error:
-                raise RunError(
-                    f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error}"
-                ) from None
-        else:
-            ray.init(address="local", include_dashboard=False, **quiet)
-        # Ray's own handler would exit without destroying the sandboxes.
-        with contextlib.suppress(ValueError):
-            signal.signal(signal.SIGTERM, on_terminate)
+        try:
+            _connect()
+        finally:
+            started = set(psutil.Process().children()) - earlier
         yield
     finally:
-        ours = set(psutil.Process().children(recursive=True)) - others
+        for process in list(started):
+            with contextlib.suppress(psutil.Error):
+                started.update(process.children(recursive=True))
         ray.shutdown()
-        _end(ours)
+        _end(started)
+
+
+def _connect() -> None:
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    if not joins_a_cluster():
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+    else:
+        log.info("Joining the Ray cluster at %s.", address := os.environ["RAY_ADDRESS"])
+        try:
+            ray.init(logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError) as error:
+            raise RunError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+    # Ray's own handler would exit without destroying the sandboxes. Only the main thread may set one.
+    with contextlib.suppress(ValueError):
+        signal.signal(signal.SIGTERM, on_terminate)
 
 
 def _end(processes: set[psutil.Process]) -> None:

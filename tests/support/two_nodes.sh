@@ -17,8 +17,8 @@ ip -n second link set second up
 ip -n second link set lo up
 
 node=(--num-cpus 1 --object-store-memory 2000000000 --disable-usage-stats)
-GLOO_SOCKET_IFNAME=first ray start --head --node-ip-address 10.77.0.1 "${node[@]}"
-GLOO_SOCKET_IFNAME=second ip netns exec second unshare --mount --uts bash -ec '
+ray start --head --node-ip-address 10.77.0.1 "${node[@]}"
+ip netns exec second unshare --mount --uts bash -ec '
   hostname second
   mount -t tmpfs none "$0"
   ray start --address 10.77.0.1:6379 --node-ip-address 10.77.0.2 "$@"' "$hidden" "${node[@]}"
