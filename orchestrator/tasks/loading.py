@@ -16,7 +16,7 @@ from orchestrator.tasks.builtin import BUILT_IN
 from orchestrator.tasks.code_rows import deepcoder_task, humaneval_task, mbpp_task
 from orchestrator.tasks.file_tree import index_archive, index_folder
 from orchestrator.tasks.hub import HUB_NAME, ROW_SUFFIXES, TASK_DATA, choose_row_files, download_dataset
-from orchestrator.tasks.rows import read_rows
+from orchestrator.tasks.rows import Row, read_rows
 from orchestrator.tasks.settings import TaskSettings
 from orchestrator.tasks.task_folders import MARKERS, TaskFolder, find_task_folders, folder_task
 from orchestrator.tasks.tmax import tmax_task
@@ -129,14 +129,22 @@ def _read_row_files(files: list[Path], data: Path | None, settings: TaskSettings
         if reader := next((reader for columns, reader in _CODE_FORMATS if columns <= row.fields.keys()), None):
             yield reader(row)
         elif "messages" not in row.fields:
-            raise row.error(
-                f"not a known kind of task (found: {', '.join(row.fields)}). HumanEval rows have prompt, test and "
-                "entry_point; MBPP, prompt and test_list; DeepCoder, problem and tests; tmax, messages and env_config"
-            )
+            raise _unknown_format(row)
         elif data is None:
             raise row.error(f"tmax rows need their task folders, and no {TASK_DATA} lies beside them. Set tasks.data")
         else:
             yield tmax_task(row, folders(data), settings)
+
+
+def _unknown_format(row: Row) -> BadInputError:
+    nearest = max((columns for columns, _ in _CODE_FORMATS), key=lambda columns: len(columns & row.fields.keys()))
+    found = f"(found: {', '.join(row.fields)})"
+    if nearest & row.fields.keys():
+        return row.error(f'no "{min(nearest - row.fields.keys())}" column {found}')
+    return row.error(
+        f"not a known kind of task {found}. HumanEval rows have prompt, test and entry_point; "
+        "MBPP, prompt and test_list; DeepCoder, problem and tests; tmax, messages and env_config"
+    )
 
 
 def _with_unique_ids(tasks: list[Task], where: str) -> list[Task]:

@@ -52,7 +52,8 @@ def test_every_form_of_a_file_gives_the_same_tasks(tmp_path, name):
         (f"{LINES[0]}\n\n{LINES[1][:-1]}\n{LINES[0]}", "tasks.jsonl line 3: not valid JSON"),
         (f"[\n{LINES[0]},\n", "ends before its list does"),
         (f"{LINES[0]}\n42", "tasks.jsonl line 2: a task must be a JSON object"),
-        (f'{LINES[0]}\n{{"question": 1, "tests": 2}}', "line 2: not a known kind of task (found: question, tests)"),
+        (f'{LINES[0]}\n{{"question": 1, "tests": 2}}', 'line 2: no "problem" column (found: question, tests)'),
+        ('{"question": 1}', "line 1: not a known kind of task (found: question)"),
         (json.dumps(HUMANEVAL_ROW | {"test": 5}), 'line 1: "test" must be text'),
         (json.dumps(MBPP_ROW | {"test_list": []}), 'line 1: "test_list" is empty'),
         (json.dumps(MBPP_ROW | {"test_list": ["assert ("]}), 'line 1: "test_list" is not valid Python'),
@@ -63,7 +64,7 @@ def test_every_form_of_a_file_gives_the_same_tasks(tmp_path, name):
         (FORMS["rows.jsonl.gz"][:-20], "damaged or cut short"),
         (FORMS["rows.parquet"][:-20], "not a readable Parquet file"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_bad_file_is_refused_with_its_name_and_line(tmp_path, content, message):
     with pytest.raises(BadInputError) as caught:

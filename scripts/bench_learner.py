@@ -1,0 +1,51 @@
+"""Times a learner step on the first batch of a run, with prefixes shared and not.
+
+Usage: python scripts/bench_learner.py RUN_FOLDER
+"""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+
+from actors.learner.settings import LearnerSpec
+from actors.modeling.settings import Hardware
+from actors.records import Batch, Sample, Segment
+from orchestrator.cluster.ray_environment import prepare_ray_environment
+from orchestrator.config import load_config
+
+COLUMNS = {"token_ids": np.int32, "loss_mask": bool, "logprobs": np.float32, "versions": np.int32}
+
+
+async def main(run: Path) -> None:
+    prepare_ray_environment()
+    from orchestrator.cluster.learner_group import LearnerGroup
+    from orchestrator.cluster.ray_session import ray_session
+
+    config = load_config(run / "config.toml")
+    rows = pyarrow.parquet.read_table(run / "episodes" / "step-000001.parquet").to_pylist()
+    segments = [Segment(*(np.array(row[name], kind) for name, kind in COLUMNS.items())) for row in rows]
+    batch = Batch(1, tuple(Sample(segment, row["advantage"]) for segment, row in zip(segments, rows, strict=True)))
+    seconds = {}
+    with ray_session():
+        for share in (True, False):
+            settings = config.learner.model_copy(update={"share_prefixes": share})
+            spec = LearnerSpec(
+                settings, config.grpo.loss_settings(), config.model, Hardware(), config.rollout.temperature
+            )
+            learners = LearnerGroup(spec, num_cpus=0)
+            await learners.start()
+            await learners.step(batch)  # The first step allocates the optimiser's state.
+            began = time.perf_counter()
+            stats = await learners.step(batch)
+            seconds[share] = time.perf_counter() - began
+            print(f"share_prefixes={share}: {stats['learner/computed_tokens']:.0f} tokens, {seconds[share]:.1f} s")
+            await learners.close()
+    print(f"{seconds[False] / seconds[True]:.1f} times")
+
+
+if __name__ == "__main__":
+    asyncio.run(main(Path(sys.argv[1])))
