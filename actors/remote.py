@@ -1,6 +1,7 @@
 """The one Ray actor class, a shell around a plain async object, and a typed handle to it."""
 
 import asyncio
+import os
 import pkgutil
 import traceback
 from collections.abc import Awaitable, Callable
@@ -39,6 +40,8 @@ class Fetch:
 @ray.remote
 class Shell:
     def __init__(self, name: str, factory: str, arguments: tuple[Any, ...]) -> None:
+        # Read when torch loads. Threads that spin while they wait stall each other whenever a sandbox takes a core.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         self._name = name
         self._build: Callable[[], Any] = lambda: pkgutil.resolve_name(factory)(*arguments)
         self._part: Any = None
