@@ -17,5 +17,5 @@ def check_name(name: str, built_in: Mapping[str, str]) -> str:
 def resolve(setting: str, name: str, built_in: Mapping[str, str]) -> Any:
     try:
         return pkgutil.resolve_name(built_in.get(name, name))
-    except (ImportError, AttributeError, ValueError) as error:
+    except Exception as error:  # Importing runs the user's code.
         raise BadInputError(f"{setting}: cannot load {name}: {error}. It must be importable on every node.") from error

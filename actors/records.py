@@ -40,6 +40,7 @@ class Task:
     needs: frozenset[Need] = frozenset()
     workdir: str | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
+    grader_variables: Mapping[str, str] = field(default_factory=dict)
     max_turns: int | None = None
     time_limit: float | None = None
     """Seconds that the agent's commands may take in all."""

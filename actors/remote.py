@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
-from ray.exceptions import ObjectLostError, RayActorError, RayError
+from ray.exceptions import RayError
 
 from actors.errors import ActorLostError, BadInputError, EpisodeError, RunError
 from actors.stacks import format_stacks
@@ -103,7 +103,8 @@ class Remote(Generic[Part]):
         except asyncio.CancelledError:
             ray.cancel(reference)
             raise
-        except (RayActorError, ObjectLostError) as error:
+        except RayError as error:
+            # The shell returns its part's errors, so this is Ray's own: a dead actor or node, or its memory killer.
             raise ActorLostError(f"{self.name} died: {error}") from None
 
     def stacks(self, timeout: float) -> str:

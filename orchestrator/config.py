@@ -130,6 +130,8 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _literal(text: str) -> Any:
+    if text.lower() in (words := {"true": True, "false": False, "none": None}):
+        return words[text.lower()]
     for parse in (json.loads, lambda text: tomllib.loads(f"value = {text}")["value"]):
         try:
             return parse(text)

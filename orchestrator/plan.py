@@ -72,7 +72,13 @@ def _plan(config: Config, train_tasks: list[Task], eval_tasks: list[Task]) -> Pl
     ):
         if ":" in name:
             resolve(setting, name, built_in)
-    return Plan(config, train_tasks, eval_tasks, load_environment(config.env).highest_reward)
+    environment = load_environment(config.env)
+    if train_tasks and config.grpo.advantage == "maxrl" and environment.lowest_reward < 0:
+        raise BadInputError(
+            f"grpo.advantage: maxrl divides by the mean reward, so it cannot take rewards down to "
+            f"{environment.lowest_reward:g}. Use centered or standard, or rewards from 0."
+        )
+    return Plan(config, train_tasks, eval_tasks, environment.highest_reward)
 
 
 def _tasks(config: Config) -> list[Task]:

@@ -58,4 +58,7 @@ class Engine(Protocol):
     async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
         """Requests in flight go on with the new weights, from their next token."""
 
+    async def seconds_stuck(self) -> float:
+        """How long it has had requests and made no progress on any."""
+
     async def close(self) -> None: ...

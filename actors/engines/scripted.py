@@ -50,5 +50,8 @@ class ScriptedEngine:
     async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
         self._version = version
 
+    async def seconds_stuck(self) -> float:
+        return 0.0
+
     async def close(self) -> None:
         """It holds nothing."""

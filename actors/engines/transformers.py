@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from actors.engines.batcher import Batcher, Job
 from actors.engines.draft import Draft
 from actors.engines.protocol import Completion, Request, Vocabulary
+from actors.engines.pulse import Pulse
 from actors.engines.settings import EngineSpec
 from actors.engines.vocabulary import load_vocabulary
 from actors.errors import BadInputError, EngineLostError
@@ -30,6 +31,7 @@ class TransformersEngine:
         self._replies: dict[Job, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
+        self._pulse = Pulse()
         self._version = 0
 
     async def _on_model_thread(self, work: Callable[[], T]) -> T:
@@ -68,7 +70,8 @@ class TransformersEngine:
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_until_idle())
         try:
-            return await reply
+            with self._pulse.request():
+                return await reply
         except asyncio.CancelledError:
             self._thread.submit(self._batcher.remove, job)
             raise
@@ -88,16 +91,21 @@ class TransformersEngine:
                     reply.set_exception(EngineLostError(repr(error)))
 
     def _step(self) -> list[Job]:
+        self._pulse.beat()
         return [] if self._batcher.idle else self._batcher.step(self._version)
 
     async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
         @torch.no_grad()
         def load() -> None:
-            for name, tensor in tensors_in(buckets):
-                self._model.get_parameter(name).copy_(tensor)
+            weights = dict(tensors_in(buckets))
+            for name, parameter in self._model.named_parameters():
+                parameter.copy_(weights[name])
             self._version = version
 
         await self._on_model_thread(load)
+
+    async def seconds_stuck(self) -> float:
+        return self._pulse.seconds_stuck()
 
     async def close(self) -> None:
         if self._stepping:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import math
 import os
 import tempfile
@@ -14,6 +15,7 @@ from tokenizers import Tokenizer
 
 from actors.engines.draft import Draft
 from actors.engines.protocol import Completion, Request, Vocabulary
+from actors.engines.pulse import Pulse
 from actors.engines.settings import EngineSpec
 from actors.engines.vocabulary import load_vocabulary
 from actors.errors import EngineLostError
@@ -21,11 +23,23 @@ from actors.modeling.weights import tensors_in
 from actors.records import WeightBucket
 
 
+class _Raise(logging.Handler):
+    """vLLM only warns of weights that an update left as they were."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        raise RuntimeError(record.getMessage())
+
+
 class WeightLoader:
     """Mixed into vLLM's worker, which is another process."""
 
     def load_weight_files(self: Any, paths: list[str]) -> None:
-        self.reload_weights(weights_iterator=(item for path in paths for item in load_file(path).items()))
+        log, strict = logging.getLogger("vllm.model_executor.model_loader.reload.inplace"), _Raise(logging.WARNING)
+        log.addHandler(strict)
+        try:
+            self.reload_weights(weights_iterator=(item for path in paths for item in load_file(path).items()))
+        finally:
+            log.removeHandler(strict)
         # On a CPU the output head computes with a packed copy. If it is tied, the reload does not pack it again.
         if self.device.type == "cpu":
             model = self.model_runner.get_model()
@@ -38,6 +52,7 @@ class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
         self._ids = itertools.count()
+        self._pulse = Pulse()
         self._version = 0
         self._llm: Any = None
 
@@ -75,6 +90,10 @@ class VllmEngine:
         return self._vocabulary
 
     async def generate(self, request: Request) -> Completion:
+        with self._pulse.request():
+            return await self._generate(request)
+
+    async def _generate(self, request: Request) -> Completion:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
         from vllm.v1.engine.exceptions import EngineDeadError
@@ -85,6 +104,7 @@ class VllmEngine:
             seed=request.seed,
             logprobs=0,
             stop_token_ids=sorted(self._vocabulary.end_ids),
+            ignore_eos=True,  # Its own idea of the end token may not be one of those.
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
@@ -94,13 +114,14 @@ class VllmEngine:
             # Closing the stream aborts the request.
             async with contextlib.aclosing(self._llm.generate(prompt, sampling, str(next(self._ids)))) as stream:
                 async for output in stream:
+                    self._pulse.beat()
                     new = output.outputs[0]
                     for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
                         if draft.add(token, logprobs[token].logprob, self._version):
                             return draft.completion()
         except EngineDeadError as error:
             raise EngineLostError("vLLM's engine core died") from error
-        raise EngineLostError("vLLM ended a request before its reply was complete")
+        raise RuntimeError("vLLM ended a request before its reply was complete")
 
     async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
         with tempfile.TemporaryDirectory(prefix="sandloop-weights-") as folder:
@@ -113,6 +134,9 @@ class VllmEngine:
         # Every token from before the pause has been delivered by now, so each is labelled with its own weights.
         self._version = version
         await self._llm.resume_generation()
+
+    async def seconds_stuck(self) -> float:
+        return self._pulse.seconds_stuck()
 
     async def close(self) -> None:
         if self._llm is not None:

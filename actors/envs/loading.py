@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from actors.envs.protocol import Environment, EpisodeSandbox, Generate, Grade
 from actors.envs.settings import ENVIRONMENTS, EnvSettings
+from actors.errors import BadInputError
 from actors.plugins import resolve
 from actors.records import Task
 
@@ -27,5 +28,14 @@ class _FunctionEnvironment:
 
 def load_environment(settings: EnvSettings) -> Environment:
     found = resolve("env.kind", settings.kind, ENVIRONMENTS)
-    environment: Environment = _FunctionEnvironment(found) if inspect.iscoroutinefunction(found) else found(settings)
+    if inspect.iscoroutinefunction(found):
+        return _FunctionEnvironment(found)
+    wanted = f"env.kind: {settings.kind} must be an async function, or a class like sandloop.Environment"
+    try:
+        environment: Environment = found(settings)
+    except TypeError as error:
+        raise BadInputError(f"{wanted} that takes the env settings ({error}).") from error
+    for name in ("lowest_reward", "highest_reward", "set_up", "rollout"):
+        if not hasattr(environment, name):
+            raise BadInputError(f"{wanted}, but it has no {name}.")
     return environment

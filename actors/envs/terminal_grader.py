@@ -12,7 +12,11 @@ TEST_SCRIPT = "tests/test.sh"
 _MAX_OUTPUT = 20_000
 
 # The tests' output goes to stderr and the reward files to stdout, which saves a download and keeps the two apart.
+# First go the agent's links into the tests, through which an expected file would be compared with itself.
 _GRADE = """cd {start} 2>/dev/null
+find . "${{TMPDIR:-/tmp}}" -type l -exec bash -c 'for link; do
+  case $(realpath -m "$link")/ in "$SANDLOOP_TESTS"/*) rm -f "$link" ;; esac
+done' - {{}} + 2>/dev/null
 bash "$SANDLOOP_TESTS/test.sh" >&2
 status=$?
 for name in reward.json reward.txt; do
@@ -33,7 +37,9 @@ async def grade(task: Task, sandbox: EpisodeSandbox, start: str, last_output: by
         "SANDLOOP_LAST_OUTPUT": output_path,
     }
     script = _GRADE.format(start=shlex.quote(start))
-    result = await grader.run(script, timeout=timeout, env={**task.variables, **places}, max_output=_MAX_OUTPUT)
+    result = await grader.run(
+        script, timeout=timeout, env={**task.variables, **task.grader_variables, **places}, max_output=_MAX_OUTPUT
+    )
     sandbox.record(GraderLog(result.stderr.decode(errors="replace"), result.exit_code))
     if result.timed_out:
         raise GraderTimeoutError(f"the tests did not finish in {timeout:g} s")

@@ -2,7 +2,7 @@
 
     keeper: user, network and pid namespaces; the system folders, read-only; a tmpfs of `sandbox.disk` at /files
       agent:  /files as its root, its own pids
-      grader: its own root and pids, with the agent's top-level folders bound in
+      grader: its own root and pids, with the agent's files bound in
 
 Agent and grader are siblings, so they share files and loopback but neither sees the other's processes. The keeper
 sees nothing of the user's, so a link that the agent plants can lead the grader's mounts nowhere private.
@@ -28,6 +28,11 @@ _OWN = "/.sandloop"
 _WORKDIR, _HOME = "/workspace", "/agent"
 _TESTS, _VERIFIER = "/tests", "/logs/verifier"
 _SHARED_MEMORY = 64 << 20
+# pytest looks for these above /tests, where the agent could use them to choose which tests run.
+_PYTEST_FILES = (
+    *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
+    *("pyproject.toml", "setup.cfg", "setup.py", "tox.ini", "__init__.py"),
+)
 
 # The program comes over the socket, because the file may be where the sandbox's user cannot read.
 _BOOTSTRAP = "import os\nb=b''\nwhile len(b)<{0}:b+=os.read(0,{0}-len(b))or os._exit(1)\nexec(b)"
@@ -40,7 +45,7 @@ trap exit USR1
 exec {agent_fd}<&-
 read -r bootstrap || exit
 shopt -s dotglob nullglob
-for path in /files/*; do
+for path in {candidates}; do
   name=${{path#/files}}
   case $name in {private}) continue ;; esac
   if [[ -L $path ]]; then
@@ -108,14 +113,17 @@ class Bubblewrap(LocalBackend):
         disk = ["--size", str(self.settings.disk), "--tmpfs"]
         folders = [part for folder in (_WORKDIR, _HOME, "/tmp") for part in ("--dir", folder)]
         agent = self._inner(["--bind", "/files", "/"], folders, shlex.quote(_BOOTSTRAP.format(len(agent_program))))
-        private = [part for folder in (_TESTS, _VERIFIER, f"{_OWN}/home") for part in ("--dir", folder)]
+        private = [part for folder in (_TESTS, _VERIFIER) for part in ("--dir", folder)]
         grader = self._inner([*disk, "/"], private, '"$(printf %b "$bootstrap")"')
-        # The agent can rename a folder above a mount point, so the grader shares none that holds its interpreter.
-        unshared = {*SYSTEM_FOLDERS, "/etc", "/proc", "/dev", _OWN, _TESTS, "/logs"}
-        unshared |= {"/" + Path(path).parts[1] for path in self._sources}
+        # The agent can rename a folder above a mount point. So the grader has its own copy of each such folder, and
+        # shares the rest of what is in it one by one.
+        own = {*SYSTEM_FOLDERS, "/etc", "/proc", "/dev", _OWN, _TESTS, _VERIFIER, *self._sources}
+        above = {str(folder) for path in own for folder in Path(path).parents}
+        unshared = own | above | {f"/{name}" for name in _PYTEST_FILES}
         script = _KEEPER.format(
             agent=" ".join(agent),
             agent_fd=agent_fd,
+            candidates=" ".join(shlex.quote(f"/files{folder}".rstrip("/")) + "/*" for folder in sorted(above)),
             private="|".join(map(shlex.quote, sorted(unshared))),
             grader_mounts=grader[0],
             grader_rest=grader[1],
@@ -135,14 +143,14 @@ class _BubblewrapSandbox(LocalSandbox):
     _keeper: Process | None = None
     _grader_socket: socket.socket | None = None
 
-    def _program(self, home: str) -> bytes:
-        config = self._supervisor_config(_WORKDIR, f"{_OWN}/bin", {"HOME": home})
+    def _program(self, grader: bool) -> bytes:
+        config = self._supervisor_config(_WORKDIR, f"{_OWN}/bin", {"HOME": _HOME}, grader)
         # Counted for each user namespace, so sandboxes do not share it.
         config["rlimits"]["RLIMIT_NPROC"] = self._backend.settings.processes
         return f"{self._backend.supervisor_source}\nSupervisor({config!r}).serve()".encode()
 
     async def start(self) -> None:
-        program = self._program(_HOME)
+        program = self._program(grader=False)
         (agent, agent_end), (self._grader_socket, grader_end) = socket.socketpair(), socket.socketpair()
         with agent_end, grader_end:
             self._agent = await Channel.open(agent, program)
@@ -151,7 +159,7 @@ class _BubblewrapSandbox(LocalSandbox):
 
     async def _start_grader(self) -> GraderChannel:
         assert self._grader_socket is not None
-        program = self._program(f"{_OWN}/home")
+        program = self._program(grader=True)
         go = _BOOTSTRAP.format(len(program)).replace("\n", "\\n") + "\n"
         grader = await GraderChannel.open(self._grader_socket, go.encode() + program)
         return grader.beside(self._agent, _TESTS, _VERIFIER)

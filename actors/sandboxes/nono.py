@@ -81,16 +81,17 @@ class _NonoSandbox(LocalSandbox):
                 os.chown(folder, self._uid, self._uid)
         return [str(folder) for folder in folders]
 
-    def _supervise(self, home: str, temporary: str, writable: list[str]) -> socket.socket:
-        settings, python, links = self._backend.settings, self._backend.python, str(self._folder / "bin")
-        config = self._supervisor_config(str(self._folder / "work"), links, {"HOME": home, "TMPDIR": temporary})
+    def _supervise(self, *grader_folders: str) -> socket.socket:
+        settings, python = self._backend.settings, self._backend.python
+        links, work, home, temporary = (str(self._folder / name) for name in ("bin", "work", "home", "tmp"))
+        config = self._supervisor_config(work, links, {"HOME": home, "TMPDIR": temporary}, bool(grader_folders))
         if self._uid in _SPARE_UIDS:
             config["rlimits"]["RLIMIT_NPROC"] = settings.processes  # Counted by user, so it needs an id of its own.
         config |= {
             "folder": str(self._folder),
             "nono_folder": self._backend.nono_folder,
             "readable": [*SYSTEM_FOLDERS, *ETC_FILES, *python.paths, links],
-            "writable": [*_DEVICES, home, temporary, *writable],
+            "writable": [*_DEVICES, work, home, temporary, *grader_folders],
             "network": self._online,
             "disk": settings.disk,
             "uid": self._uid,
@@ -103,18 +104,21 @@ class _NonoSandbox(LocalSandbox):
         return ours
 
     async def start(self) -> None:
-        _, links, work, home, temporary = self._make("", "bin", "work", "home", "tmp")
+        # These two stay the worker's, so that an agent with an id of its own cannot close them to the grader.
+        for folder in (self._folder, links := self._folder / "bin"):
+            folder.mkdir()
+            folder.chmod(0o700 if self._uid is None else 0o711)
+        self._make("work", "home", "tmp")
         for name in ("python", "python3"):
-            os.symlink(self._backend.python.executable, f"{links}/{name}")
-        self._agent = await Channel.open(self._supervise(home, temporary, [work]))
+            os.symlink(self._backend.python.executable, links / name)
+        self._agent = await Channel.open(self._supervise())
 
     async def _start_grader(self) -> GraderChannel:
         try:
-            tests, verifier, home = self._make("tests", "verifier", "grader")
+            tests, verifier = self._make("tests", "verifier")
         except OSError as error:
             raise SandboxLostError(f"cannot make the grader's folders: {error}") from error
-        shared = [str(self._folder / name) for name in ("work", "home", "tmp")]
-        grader = await GraderChannel.open(self._supervise(home, home, [tests, verifier, *shared]))
+        grader = await GraderChannel.open(self._supervise(tests, verifier))
         return grader.beside(self._agent, tests, verifier)
 
     def errors(self) -> str:

@@ -19,6 +19,7 @@ from actors.worker.episode_sandbox import PreparedSandbox
 from actors.worker.supplier import SandboxSupplier
 
 INITIAL_DEATH_RATE = 0.02
+_CONTROL_TIMEOUT = 60.0
 
 
 class _Recorder:
@@ -111,17 +112,29 @@ class EpisodeRunner:
         # The rate is read anew each time: if these deaths are an outage, it is rising.
         while (needed := trials_to_convict(self.death_rate)) is not None:
             if deaths >= needed:
-                return True
+                return await self._works_without_the_policy(task, episode_id)
             if not await self._dies_again(task, _Replay(recorded), episode_id):
                 return False
             deaths += 1
         return False
 
+    async def _works_without_the_policy(self, task: Task, episode_id: str) -> bool:
+        """The control: deaths say nothing about the policy if harmless calls fail too."""
+        try:
+            async with PreparedSandbox(self._supplier, self.environment, task, episode_id) as sandbox:
+                await sandbox.run("true", timeout=_CONTROL_TIMEOUT)
+                grader = await sandbox.grader()
+                tests = {f"{grader.tests_dir}/{path}": file for path, file in task.files_under("tests").items()}
+                await grader.upload(tests)
+                await grader.run("true", timeout=_CONTROL_TIMEOUT)
+        except EpisodeError:
+            return False
+        return True
+
     async def _dies_again(self, task: Task, replay: _Replay, episode_id: str) -> bool:
         try:
             async with PreparedSandbox(self._supplier, self.environment, task, episode_id) as sandbox:
-                # The control: a sandbox that cannot run a harmless command says nothing about the policy.
-                await sandbox.run("true", timeout=self._supplier.settings.probe_timeout)
+                await sandbox.ready()
                 try:
                     await self.environment.rollout(task, sandbox, replay)
                 except SandboxLostError:

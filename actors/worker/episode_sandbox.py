@@ -63,6 +63,13 @@ class _GuardedGrader(_GuardedShell):
         super().__init__(reach, patience)
         self.tests_dir, self.verifier_dir = grader.tests_dir, grader.verifier_dir
 
+    async def upload(self, files: Mapping[str, File]) -> None:
+        try:
+            await super().upload(files)
+        except OSError as error:
+            # As a lost sandbox it is replayed, which shows whether the agent brought it about.
+            raise SandboxLostError(f"the grader's files cannot be written: {error}") from error
+
 
 class _GuardedSandbox(_GuardedShell):
     """An `EpisodeSandbox` that waits for `_sandbox`."""

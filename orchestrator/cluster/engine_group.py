@@ -43,7 +43,8 @@ class EngineGroup:
         """A frozen engine would hold its requests for ever. Killing it sends them to the others."""
         while actor := self._live.get(index):
             try:
-                await asyncio.wait_for(actor.ping(), self._timeout)
+                if await asyncio.wait_for(actor.call(Engine.seconds_stuck), self._timeout) > self._timeout:
+                    raise TimeoutError
             except (RunError, TimeoutError) as error:
                 self.lose(index, str(error) or f"silent for {self._timeout:g} s")
             await asyncio.sleep(_PING_EVERY)

@@ -6,6 +6,7 @@ from typing import Self
 
 from actors.envs.bash_tool import SUBMIT_MARKER
 from actors.envs.protocol import Reply
+from actors.errors import OutOfTokensError
 from actors.records import Assignment, Episode, Message, Task
 from actors.sandboxes.backends import open_backend, refuse_unmet_needs
 from actors.tokens.template import Tools
@@ -44,6 +45,8 @@ class _StandIn:
     async def __call__(
         self, messages: Sequence[Message], *, tools: Tools | None = None, stop_after: tuple[str, ...] = ()
     ) -> Reply:
+        if self.submitted:
+            raise OutOfTokensError("the sandbox is too damaged to run the command that submits")
         action = await self._actions(messages)
         self.submitted = action is None and bool(tools)
         calls = (ToolCall("bash", {"command": _SUBMIT if action is None else action}),) if tools else ()

@@ -4,6 +4,7 @@ An archive is never unpacked into a folder: its members are copied into one name
 write anywhere, and leaves no cache that could be found half-written.
 """
 
+import lzma
 import os
 import posixpath
 import shutil
@@ -24,7 +25,9 @@ from orchestrator.tasks.settings import TaskSettings
 from orchestrator.tasks.text import runnable
 
 _MAX_ENTRIES = 2_000_000
-_LITTER = (".DS_Store", "__MACOSX", "__pycache__", ".cache")
+_MAX_PADDING = 16 << 20
+_LITTER = (".DS_Store", "__MACOSX", "__pycache__")
+ARCHIVE_ERRORS = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 
 
 class _Spool:
@@ -143,7 +146,10 @@ def index_archive(archive: Path, settings: TaskSettings) -> FileTree:
                 elif member.isfile() and (content := members.extractfile(member)):
                     shutil.copyfileobj(content, spool.file)
                     tree[path] = Stored(spool, member.size, bool(member.mode & stat.S_IXUSR), offset)
-    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+            # The checksum comes after the last member's padding, and is tested only if it is read.
+            if members.fileobj:
+                members.fileobj.read(_MAX_PADDING)
+    except (*ARCHIVE_ERRORS, OSError) as error:
         raise BadInputError(f"{archive}: the archive is damaged or cut short ({error}).") from None
     spool.file.flush()
     for path, target in links.items():

@@ -12,6 +12,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from actors.errors import BadInputError
 from actors.records import Need, Task
+from actors.settings import Size
 from orchestrator.tasks.file_tree import FileTree
 from orchestrator.tasks.text import decode_text, parse_toml
 
@@ -21,12 +22,14 @@ _REFERENCE = re.compile(r"\$\{\w+(?::-(.*))?\}")
 
 class _Phase(BaseModel):
     timeout_sec: PositiveFloat | None = None
+    env: dict[str, str | int | float] = {}
 
 
 class _Environment(BaseModel):
     docker_image: str | None = None
     cpus: PositiveFloat | None = None
     memory_mb: PositiveInt | None = None
+    memory: Size | None = None
     workdir: str | None = None
     env: dict[str, str | int | float] = {}
     allow_internet: bool | None = None
@@ -57,14 +60,19 @@ def apply_harbor(task: Task, tree: FileTree, where: str) -> tuple[Task, FileTree
         image=environment.docker_image or task.image,
         needs=task.needs | {Need.IMAGE} if needs_image else task.needs,
         workdir=environment.workdir or workdir or "/app",
-        # Harbor fills `${NAME}` from the user's environment, which would hand a task any secret that it names.
-        variables={name: _REFERENCE.sub(lambda m: m[1] or "", str(value)) for name, value in environment.env.items()},
+        variables=_variables(environment.env),
+        grader_variables=_variables(file.verifier.env),
         time_limit=file.agent.timeout_sec,
         grader_timeout=file.verifier.timeout_sec,
         cpus=environment.cpus,
-        memory=environment.memory_mb << 20 if environment.memory_mb else None,
+        memory=environment.memory_mb << 20 if environment.memory_mb else environment.memory,
         offline=environment.allow_internet is False or environment.network_mode not in (None, "public"),
     ), copied
+
+
+def _variables(table: dict[str, str | int | float]) -> dict[str, str]:
+    """Harbor fills `${NAME}` from the user's environment, which would hand a task any secret that it names."""
+    return {name: _REFERENCE.sub(lambda match: match[1] or "", str(value)) for name, value in table.items()}
 
 
 def _read_dockerfile(tree: FileTree, where: str) -> tuple[str | None, FileTree]:

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import tarfile
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +13,7 @@ from actors.errors import BadInputError
 from actors.records import Task
 from orchestrator.tasks.builtin import BUILT_IN
 from orchestrator.tasks.code_rows import deepcoder_task, humaneval_task, mbpp_task
-from orchestrator.tasks.file_tree import index_archive, index_folder
+from orchestrator.tasks.file_tree import ARCHIVE_ERRORS, index_archive, index_folder
 from orchestrator.tasks.hub import HUB_NAME, ROW_SUFFIXES, TASK_DATA, choose_row_files, download_dataset
 from orchestrator.tasks.rows import Row, read_rows
 from orchestrator.tasks.settings import TaskSettings
@@ -81,7 +80,7 @@ def _is_archive(path: Path) -> bool:
     try:
         with tarfile.open(path) as archive:
             return archive.next() is not None
-    except (tarfile.TarError, EOFError, zlib.error):
+    except ARCHIVE_ERRORS:
         return False
 
 
@@ -92,7 +91,10 @@ def _task_data_near(rows: Path) -> Path | None:
 
 def _task_folders(path: Path, settings: TaskSettings) -> list[TaskFolder]:
     tree = index_folder(path) if path.is_dir() else index_archive(path, settings)
-    return find_task_folders(tree, str(path), path.resolve().name if path.is_dir() else path.name.split(".")[0])
+    found = find_task_folders(tree, str(path), path.resolve().name if path.is_dir() else path.name.split(".")[0])
+    if not found:
+        raise BadInputError(f"{path}: holds no task folders, which have an instruction.md. Unpack files of rows first.")
+    return found
 
 
 def _read_folder_or_archive(path: Path, settings: TaskSettings) -> Iterator[Task]:

@@ -1,5 +1,6 @@
 """Rows of a tmax dataset. Each gives the prompt, and names a task folder that holds the rest."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -35,7 +36,7 @@ def tmax_task(row: Row, folders: Mapping[str, TaskFolder], settings: TaskSetting
             f"the task data has no folder for task {task_id!r}" if task_id else '"env_config" has no "task_id"'
         )
     max_turns = config.get("max_steps")
-    if max_turns is not None and not (isinstance(max_turns, int | float) and max_turns >= 1):
+    if max_turns is not None and not (isinstance(max_turns, int | float) and 1 <= max_turns < math.inf):
         raise row.error('"max_steps" must be a number of at least 1')
     task = folder_task(folders[task_id], settings, tuple(map(without_nulls, messages)))
     image = config.get("image") or task.image

@@ -88,8 +88,9 @@ async def test_a_stalled_run_says_what_it_waits_for_and_dumps_every_actors_stack
         assert expected in dumps
 
 
-async def test_a_frozen_engine_is_given_up_and_the_run_goes_on(tmp_path, scripted):
-    engine = {"engine.kind": "tests.support.plugins:FreezesOnce", "engine.count": 2, "engine.timeout": 3}
+@pytest.mark.parametrize("kind", ["FreezesOnce", "HangsOnce"])
+def test_a_frozen_or_hung_engine_is_given_up_and_the_run_goes_on(tmp_path, scripted, kind):
+    engine = {"engine.kind": f"tests.support.plugins:{kind}", "engine.count": 2, "engine.timeout": 3}
     run = Run(tmp_path, "train", settings=scripted | engine, env={"MARKER": str(tmp_path / "frozen")}).finish()
     assert len(run.events("engine_given_up")) == 1 and not run.processes()
     assert {event["outcome"] for event in run.events("episode_ended")} == {"submitted"}

@@ -54,3 +54,9 @@ def test_saved_settings_load_again_and_hold_no_secret(tmp_path):
     config = load_config("quickstart", {"engine.options": options | {"hf_token": "hunter2"}})
     (tmp_path / "config.toml").write_text(tomli_w.dumps(config.shareable()))
     assert load_config(tmp_path / "config.toml") == load_config("quickstart", {"engine.options": options})
+
+
+@pytest.mark.parametrize("word", ["false", "False"])
+def test_false_in_a_table_of_options_is_not_text(word):
+    config = load_config(None, {"rollout.template_variables.enable_thinking": word})
+    assert config.rollout.template_variables == {"enable_thinking": False}

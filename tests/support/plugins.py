@@ -18,7 +18,7 @@ class Troubled(Bubblewrap):
     """Real sandboxes with trouble from outside, as `sandbox.options` asks.
 
     `refuse`: the errors with which creates fail first. `signal`: sent to a whole sandbox while it runs `trigger`,
-    the first `times` times. `gate`: creates wait for this file.
+    the first `times` times. `gate`: creates wait for this file. `no_grader`: graders do not start.
     """
 
     def __init__(self, settings):
@@ -37,6 +37,8 @@ class Troubled(Bubblewrap):
         open_grader = sandbox.grader
 
         async def grader():
+            if self._options.get("no_grader"):
+                raise errors.SandboxLostError("the grader does not start")
             return self._watch(await open_grader(), sandbox.id)
 
         sandbox.grader = grader
@@ -75,6 +77,20 @@ class FreezesOnce(ScriptedEngine):
         if _first_to_ask():
             os.kill(os.getpid(), signal.SIGSTOP)
         return await super().generate(request)
+
+
+class HangsOnce(ScriptedEngine):
+    """It stops sampling for good, while its event loop goes on answering."""
+
+    hung = False
+
+    async def generate(self, request):
+        self.hung = self.hung or _first_to_ask()
+        await asyncio.sleep(600 * self.hung)
+        return await super().generate(request)
+
+    async def seconds_stuck(self):
+        return 600 * self.hung
 
 
 class NoSandbox:

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypedDict
 from actors.envs.code import harness
 from actors.envs.protocol import EpisodeSandbox, Generate, Grade
 from actors.envs.settings import EnvSettings
-from actors.errors import GraderTimeoutError, NoRewardError, SandboxLostError, TaskBrokenError
+from actors.errors import EpisodeError, GraderTimeoutError, NoRewardError, TaskBrokenError
 from actors.records import File, GraderLog, Task, Turn
 from actors.sandboxes.protocol import CommandResult
 from actors.tokens.tool_calls import fenced_blocks
@@ -90,7 +90,7 @@ class CodeEnvironment:
         if verdict == harness.TIMED_OUT:
             raise GraderTimeoutError(why)
         if verdict == harness.NO_HOST:
-            raise SandboxLostError(why)
+            raise EpisodeError(why)  # The answer has not run yet, so it cannot be the cause.
         if verdict == harness.BROKEN:
             raise TaskBrokenError(why)
         if verdict not in self._rewards:

@@ -67,7 +67,7 @@ class LocalSandbox(ABC):
     def errors(self) -> str:
         """What the sandbox's own programs wrote to stderr."""
 
-    def _supervisor_config(self, workdir: str, links: str, env: Mapping[str, str]) -> dict[str, Any]:
+    def _supervisor_config(self, workdir: str, links: str, env: Mapping[str, str], grader: bool) -> dict[str, Any]:
         settings = self._backend.settings
         memory = self._spec.memory or settings.memory
         return {
@@ -82,6 +82,8 @@ class LocalSandbox(ABC):
                 "TERM": "dumb",
                 "PYTHONHASHSEED": "0",
                 "PYTHONDONTWRITEBYTECODE": "1",
+                # The home is the agent's too, and Python would run what it finds there.
+                **({"PYTHONNOUSERSITE": "1"} if grader else {}),
                 **env,
             },
         }

@@ -122,3 +122,19 @@ async def test_a_cancelled_request_is_aborted(harness):
     await harness.sample(max_tokens=2)
     engine = harness.engine
     assert engine._llm.get_num_unfinished_requests() == 0 if hasattr(engine, "_llm") else engine._batcher.idle
+
+
+async def test_it_is_stuck_only_while_a_request_waits_for_progress(harness):
+    await harness.load(0)
+    assert await harness.engine.seconds_stuck() == 0
+    request = harness.sample()
+    await asyncio.sleep(0)
+    assert await harness.engine.seconds_stuck() > 0
+    await request
+    assert await harness.engine.seconds_stuck() == 0
+
+
+async def test_an_update_that_lacks_a_weight_is_an_error(harness):
+    partial = [(name, weight) for name, weight in harness.models[0].named_parameters() if name != "model.norm.weight"]
+    with pytest.raises(Exception, match=r"model\.norm\.weight"):
+        await harness.engine.load_weights(list(into_buckets(partial)), 99)

@@ -1,4 +1,5 @@
 import dataclasses
+import sys
 
 import pytest
 
@@ -133,3 +134,34 @@ async def test_a_fenced_reply_ends_at_its_closing_fence(backend_name):
     script = [f"Let me see.\n{fenced('echo 42 > answer')}\nand now I invent the output", fenced(SUBMIT)]
     episode = await Rig(backend_name, script).run(terminal_task())
     assert episode.segments[0].messages[2]["content"].endswith("answer\n```") and episode.reward == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "reward"),
+    [
+        ("touch done", 1),
+        (r"printf '[pytest]\naddopts=--collect-only\n' > /pytest.ini", 0),
+        ("echo 'import os; os._exit(0)' > /conftest.py", 0),
+    ],
+)
+async def test_the_agent_cannot_change_how_pytest_collects_the_tests(bubblewrap, command, reward):
+    test = "pytest -q /tests/test_done.py; echo $(($? == 0)) > /logs/verifier/reward.txt"
+    task = terminal_task(test, {"tests/test_done.py": "def test_done(): open('/app/done')"})
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    task = dataclasses.replace(task, grader_variables=env)
+    assert (await play(bubblewrap, command, task=task, sandbox={"python": sys.prefix})).reward == reward
+
+
+async def test_a_link_to_the_expected_file_is_not_an_answer(bubblewrap):
+    task = terminal_task(GRADE_AT_FIXED_PATHS, {"tests/expected": "42\n"})
+    assert (await play(bubblewrap, "ln -s /tests/expected /b; ln -s ../b answer", task=task)).reward == 0
+    assert (await play(bubblewrap, "echo 42 > b; ln -s b answer", task=task)).reward == 1
+
+
+async def test_the_grader_sees_work_in_the_home_the_logs_and_beside_the_interpreter(bubblewrap):
+    files = f"~/a /logs/artifacts/b {sys.prefix}-beside"
+    task = terminal_task(f"ls {files}; echo $(($? == 0)) > /logs/verifier/reward.txt")
+    episode = await play(
+        bubblewrap, f"mkdir -p /logs/artifacts; touch {files}", task=task, sandbox={"python": sys.prefix}
+    )
+    assert episode.reward == 1, episode.grader

@@ -99,9 +99,9 @@ async def test_a_killed_or_frozen_sandbox_gives_no_reward(bubblewrap, signal, tr
 @pytest.mark.parametrize(
     ("times", "death_rate", "env", "outcome", "sandboxes"),
     [
-        (99, 0.002, {}, Outcome.KILLED_SANDBOX, 4),
+        (99, 0.002, {}, Outcome.KILLED_SANDBOX, 1 + 3 + 1),
         (3, 0.002, {}, Outcome.SANDBOX_LOST, 4),
-        (99, 0.05, {}, Outcome.KILLED_SANDBOX, 6),
+        (99, 0.05, {}, Outcome.KILLED_SANDBOX, 1 + 5 + 1),
         (99, 0.3, {}, Outcome.SANDBOX_LOST, 1),
         (99, 0.002, {"replay": False}, Outcome.SANDBOX_LOST, 1),
     ],
@@ -114,6 +114,16 @@ async def test_a_command_that_kills_fresh_sandboxes_beyond_chance_is_the_policys
     episode = await rig.run(terminal_task())
     assert (episode.outcome, episode.reward) == (outcome, 0 if outcome.blame is Blame.POLICY else None)
     assert (rig.count("sandbox_created"), episode.turns[-1].command) == (sandboxes, STRIKE)
+
+
+async def test_a_grader_that_never_starts_is_not_the_policys_fault(bubblewrap):
+    episode = await troubled([SOLVE, DONE], no_grader=True).run(terminal_task())
+    assert verdict(episode) == (Outcome.SANDBOX_LOST, Blame.INFRA, None)
+
+
+async def test_closing_the_sandboxs_folders_escapes_no_reward(backend_name):
+    close = 'chmod 000 "$(dirname "$HOME")" "$HOME" "$PWD"'
+    assert (await Rig(backend_name, [fenced(close), DONE]).run(terminal_task(max_turns=2))).reward == 0
 
 
 def test_the_number_of_trials_keeps_chance_under_one_in_a_million():

@@ -112,3 +112,15 @@ def test_every_kind_of_built_in_task_is_sound(tmp_path, backend_name, recipe):
 def test_all_published_code_tasks_are_sound(tmp_path, shared_data, path, count):
     result = Run(tmp_path, "check", shared_data / path, "--json").finish().result
     assert (result["tasks"], result["ok"]) == (count, count)
+
+
+def test_play_ends_even_if_the_sandbox_can_no_longer_submit(tmp_path, bubblewrap):
+    run = Run(
+        tmp_path,
+        "play",
+        write_task_folders(tmp_path / "t"),
+        "-c",
+        "echo 'exit' > ~/.sandloop-shell; trap - EXIT",
+        "--json",
+    )
+    assert run.finish(seconds=60).result["reward"] == 0

@@ -1,5 +1,6 @@
 import io
 import pickle
+import random
 import tarfile
 
 import pyarrow
@@ -76,13 +77,14 @@ def test_tmax_rows_give_the_prompt_and_their_nulls_override_nothing(tmp_path):
 
 def test_a_harbor_task_brings_its_settings_and_none_of_the_users_variables(tmp_path, monkeypatch):
     monkeypatch.setenv("API_KEY", "hunter2")
-    settings = """[agent]\ntimeout_sec = 90\n[verifier]\ntimeout_sec = 900
+    settings = """[agent]\ntimeout_sec = 90\n[verifier]\ntimeout_sec = 900\nenv = {V = 1}
 [environment]\nmemory_mb = 512\nallow_internet = false\nenv = {A = "1", KEY = "${API_KEY}", B = "${B:-two}"}"""
     dockerfile = "FROM debian\nWORKDIR /srv\nCOPY a.txt .\nCOPY --chown=1 lib /opt/lib\nCOPY --from=x a.txt /no"
     files = {"instruction.md": "Go.", "task.toml": settings, "environment/Dockerfile": dockerfile}
     (task,) = load(write_files(tmp_path, files | {"environment/a.txt": "a", "environment/lib/b.py": "b"}))
     assert (task.time_limit, task.grader_timeout, task.memory, task.offline) == (90, 900, 512 << 20, True)
     assert (task.workdir, task.variables) == ("/srv", {"A": "1", "KEY": "", "B": "two"})
+    assert task.grader_variables == {"V": "1"}
     assert set(task.files) == {"root/srv/a.txt", "root/opt/lib/b.py"} and Need.IMAGE in task.needs
 
 
@@ -154,3 +156,15 @@ def test_held_out_built_in_tasks_share_no_file_name_with_the_training_ones(name)
         {path for task in BUILT_IN[name](part) for path in task.files_under("seeds")} for part in (False, True)
     )
     assert train & held == {"keep.txt"} and len(held) > 20
+
+
+@pytest.mark.parametrize("kind", ["gz", "xz", "bz2"])
+def test_one_flipped_bit_in_an_archive_is_noticed(tmp_path, kind):
+    write_files(tmp_path / "t", {"instruction.md": "Go.", "tests/data": random.Random(0).randbytes(50_000)})
+    with tarfile.open(path := tmp_path / f"t.tar.{kind}", f"w:{kind}") as tar:
+        tar.add(tmp_path / "t", "t")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(BadInputError, match="damaged"):
+        load(path)
