@@ -20,6 +20,13 @@ violet wagon walnut water wheat willow winter wolf zebra
 """.split()  # noqa: SIM905
 _SUFFIXES = ("txt", "log", "md", "csv")
 _SYSTEM = "You are a Linux shell assistant. Reply with one bash command."
+_EXAMPLES = {
+    "Show the first 3 lines of notes.txt.": "head -n 3 notes.txt",
+    "Count the bytes in data.log.": "wc -c data.log",
+    "Show the last 2 lines of list.md.": "tail -n 2 list.md",
+}
+# The instruction is in the note, so no one command can do the task.
+_FOLLOW = "Do what {note} says."
 
 _TEST = """expected=$(<"$SANDLOOP_TESTS/expected") output=$(<"$SANDLOOP_LAST_OUTPUT")
 if {condition}; then reward=1; else reward=0; fi
@@ -31,7 +38,7 @@ _COUNTED = '[[ $output == "$expected" || $output == "$expected {name}" ]]'
 
 @dataclass(frozen=True)
 class _Kind:
-    """`{file}` is how the instruction refers to the file, and `{name}` is its name."""
+    """`{name}` is the file's name."""
 
     instruction: str
     solution: str
@@ -41,15 +48,15 @@ class _Kind:
 
 
 _KINDS = {
-    "show": _Kind("Show the contents of {file}.", "cat {name}", _PRINTED, "\n".join),
-    "lines": _Kind("Count the lines in {file}.", "wc -l {name}", _COUNTED, len),
-    "words": _Kind("Count the words in {file}.", "wc -w {name}", _COUNTED, lambda lines: len(" ".join(lines).split())),
-    "first": _Kind("Show the first line of {file}.", "head -n 1 {name}", _PRINTED, lambda lines: lines[0]),
-    "last": _Kind("Show the last line of {file}.", "tail -n 1 {name}", _PRINTED, lambda lines: lines[-1]),
-    "sort": _Kind("Sort the lines of {file}.", "sort {name}", _PRINTED, lambda lines: "\n".join(sorted(lines))),
-    "delete": _Kind("Delete {file}.", "rm {name}", "[[ ! -e {name} && -f keep.txt ]]"),
+    "show": _Kind("Show the contents of {name}.", "cat {name}", _PRINTED, "\n".join),
+    "lines": _Kind("Count the lines in {name}.", "wc -l {name}", _COUNTED, len),
+    "words": _Kind("Count the words in {name}.", "wc -w {name}", _COUNTED, lambda lines: len(" ".join(lines).split())),
+    "first": _Kind("Show the first line of {name}.", "head -n 1 {name}", _PRINTED, lambda lines: lines[0]),
+    "last": _Kind("Show the last line of {name}.", "tail -n 1 {name}", _PRINTED, lambda lines: lines[-1]),
+    "sort": _Kind("Sort the lines of {name}.", "sort {name}", _PRINTED, lambda lines: "\n".join(sorted(lines))),
+    "delete": _Kind("Delete {name}.", "rm {name}", "[[ ! -e {name} && -f keep.txt ]]"),
     "create": _Kind(
-        "Create an empty file named {file}.", "touch {name}", "[[ -f {name} && ! -s {name} ]]", exists=False
+        "Create an empty file named {name}.", "touch {name}", "[[ -f {name} && ! -s {name} ]]", exists=False
     ),
 }
 
@@ -58,17 +65,13 @@ def _exchange(prompt: str, command: str) -> list[Message]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": f"```bash\n{command}\n```"}]
 
 
-_ONE_TURN_EXAMPLES = [
-    *_exchange("Show the first 3 lines of notes.txt.", "head -n 3 notes.txt"),
-    *_exchange("Count the bytes in data.log.", "wc -c data.log"),
-    *_exchange("Show the last 2 lines of list.md.", "tail -n 2 list.md"),
-]
-_TWO_TURN_EXAMPLES = [
-    *_exchange("Show the first 3 lines of the file named in a.ref.", "cat a.ref"),
-    *_exchange("notes.txt\n(exit_code=0)", "head -n 3 notes.txt"),
-    *_exchange("Count the bytes in the file named in b.ref.", "cat b.ref"),
-    *_exchange("data.log\n(exit_code=0)", "wc -c data.log"),
-]
+def _examples(indirect: bool) -> list[Message]:
+    messages = []
+    for letter, (instruction, command) in zip("abc", _EXAMPLES.items(), strict=True):
+        if indirect:
+            messages += _exchange(_FOLLOW.format(note=f"{letter}.todo"), f"cat {letter}.todo")
+        messages += _exchange(f"{instruction}\n(exit_code=0)" if indirect else instruction, command)
+    return messages
 
 
 def _contents(words: list[str], draw: random.Random) -> list[str]:
@@ -78,22 +81,23 @@ def _contents(words: list[str], draw: random.Random) -> list[str]:
 
 
 def _task(task_id: str, kind: _Kind, words: list[str], draw: random.Random, indirect: bool) -> Task:
-    stem, pointer_stem = draw.sample(words, 2)
-    name, pointer, lines = f"{stem}.{draw.choice(_SUFFIXES)}", f"{pointer_stem}.ref", _contents(words, draw)
+    stem, note_stem = draw.sample(words, 2)
+    name, note, lines = f"{stem}.{draw.choice(_SUFFIXES)}", f"{note_stem}.todo", _contents(words, draw)
+    instruction = kind.instruction.format(name=name)
     texts = {
         "seeds/keep.txt": "Leave this file alone.\n",
         "tests/test.sh": _TEST.format(condition=kind.condition.format(name=name)),
         "tests/expected": str(kind.expected(lines)),
-        "solution/solve.sh": kind.solution.format(name=f'"$(cat {pointer})"' if indirect else name),
+        "solution/solve.sh": kind.solution.format(name=name),
     }
     if kind.exists:
         texts[f"seeds/{name}"] = "\n".join(lines) + "\n"
     if indirect:
-        texts[f"seeds/{pointer}"] = name + "\n"
+        texts[f"seeds/{note}"] = instruction + "\n"
     messages: tuple[Message, ...] = (
         {"role": "system", "content": _SYSTEM},
-        *(_TWO_TURN_EXAMPLES if indirect else _ONE_TURN_EXAMPLES),
-        {"role": "user", "content": kind.instruction.format(file=f"the file named in {pointer}" if indirect else name)},
+        *_examples(indirect),
+        {"role": "user", "content": _FOLLOW.format(note=note) if indirect else instruction},
     )
     files = {path: File(text.encode()) for path, text in texts.items()}
     return Task(task_id, "terminal", messages, files, max_turns=2 if indirect else 1)
@@ -101,10 +105,13 @@ def _task(task_id: str, kind: _Kind, words: list[str], draw: random.Random, indi
 
 def _generate(held_out: bool, indirect: bool) -> list[Task]:
     words = [word for index, word in enumerate(_WORDS) if (index % 4 == 0) == held_out]
-    kinds = [(label, kind) for label, kind in _KINDS.items() if kind.exists or not indirect]
     draw, part = random.Random(held_out), "held-out" if held_out else "train"
     count = (_HELD_OUT_COUNT if held_out else _TRAIN_COUNT) // len(_KINDS)
-    return [_task(f"{part}-{label}-{n}", kind, words, draw, indirect) for n in range(count) for label, kind in kinds]
+    return [
+        _task(f"{part}-{label}-{n}", kind, words, draw, indirect)
+        for n in range(count)
+        for label, kind in _KINDS.items()
+    ]
 
 
 BUILT_IN: dict[str, Callable[[bool], list[Task]]] = {
