@@ -1,5 +1,6 @@
 """Finds a backend, environment or engine by its built-in name or as `package.module:Name`."""
 
+import importlib.util
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
@@ -19,3 +20,8 @@ def resolve(setting: str, name: str, built_in: Mapping[str, str]) -> Any:
         return pkgutil.resolve_name(built_in.get(name, name))
     except Exception as error:  # Importing runs the user's code.
         raise BadInputError(f"{setting}: cannot load {name}: {error}. It must be importable on every node.") from error
+
+
+def require_extra(setting: str, extra: str) -> None:
+    if importlib.util.find_spec(extra) is None:
+        raise BadInputError(f"{setting}: {extra} is not installed. In sandloop's folder, run: pip install '.[{extra}]'")

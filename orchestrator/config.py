@@ -39,7 +39,7 @@ class RunSettings(Settings):
     seed: int = Field(0, ge=0, description="Seeds the order of tasks and the sampling.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` uses GPUs if the cluster has any.")
     export_every: int = Field(0, ge=0, description="Steps between model exports. The last step is always exported.")
-    wait_for_nodes: Delay = Field(30, description="How long a cluster that is too small may take to grow.")
+    wait_for_nodes: Delay = Field(30, description="How long a cluster may take to answer, or to grow large enough.")
     phase_timeout: Duration = Field(2 * 3600, description="Deadline for the start, one training step, or one export.")
 
     @property

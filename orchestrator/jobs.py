@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from actors.plugins import require_extra
 from actors.sandboxes.backends import open_backend, refuse_unmet_needs
 from orchestrator.cluster.ray_environment import joins_a_cluster, prepare_ray_environment
 from orchestrator.config import Config
@@ -31,8 +32,12 @@ def evaluate(config: Config) -> tuple[Evaluation, Path]:
 
 
 def _ready_for_ray(plan: Plan) -> Plan:
-    """The checks that need the network or this machine's sandboxes, and so are not part of a dry run."""
+    """The checks that need the network or this machine's programs, and so are not part of a dry run."""
+    if plan.config.wandb.enabled:
+        require_extra("wandb.enabled", "wandb")
     if not joins_a_cluster():
+        if plan.config.engine.kind == "vllm":
+            require_extra("engine.kind", "vllm")
         backend = run_until_signalled(open_backend(plan.config.sandbox))
         refuse_unmet_needs(backend.name, backend.provides, plan.config.sandbox, plan.train_tasks + plan.eval_tasks)
     prepare_ray_environment()

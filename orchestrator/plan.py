@@ -1,6 +1,5 @@
 """Everything about a run that can be read and checked before Ray starts."""
 
-import importlib.util
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,8 +31,6 @@ def plan_training(config: Config) -> Plan:
         raise BadInputError(
             "rollout.temperature: must be above 0 for training, or a group's episodes would all be equal."
         )
-    if config.wandb.enabled:
-        _require("wandb", "wandb.enabled")
     _check_model(config, needed=True)
     tasks = _tasks(config)
     if not config.eval.every:
@@ -64,8 +61,6 @@ def with_env_kind(config: Config, tasks: Sequence[Task]) -> Config:
 
 def _plan(config: Config, train_tasks: list[Task], eval_tasks: list[Task]) -> Plan:
     config = with_env_kind(config, train_tasks + eval_tasks)
-    if config.engine.kind == "vllm" and not os.environ.get("RAY_ADDRESS"):
-        _require("vllm", "engine.kind")
     for setting, name, built_in in (
         ("engine.kind", config.engine.kind, ENGINES),
         ("sandbox.backend", config.sandbox.backend, BACKENDS),
@@ -93,11 +88,6 @@ def _separate_held_out(config: Config) -> list[Task]:
     return load_tasks(
         config.tasks.model_copy(update={"path": config.eval.path, "split": config.eval.split, "limit": None})
     )
-
-
-def _require(extra: str, setting: str) -> None:
-    if importlib.util.find_spec(extra) is None:
-        raise BadInputError(f"{setting}: {extra} is not installed. In sandloop's folder, run: pip install '.[{extra}]'")
 
 
 def _check_model(config: Config, needed: bool) -> None:

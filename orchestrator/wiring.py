@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 
 from orchestrator.cluster.fleet import Fleet, running_fleet
-from orchestrator.cluster.ray_session import ray_session
+from orchestrator.cluster.ray_session import ray_session, wait_for_head
 from orchestrator.evaluation import Evaluation
 from orchestrator.evaluator import Evaluator
 from orchestrator.groups import GroupRunner
@@ -25,6 +25,7 @@ log = logging.getLogger("sandloop")
 
 @asynccontextmanager
 async def _started(plan: Plan, folder: RunFolder) -> AsyncIterator[tuple[Fleet, Watchdog, Progress]]:
+    await wait_for_head(plan.config.run.wait_for_nodes)
     with Watchdog(plan.config.watchdog, folder.journal.emit) as watchdog:
         progress = Progress(plan.config.run.steps if plan.train_tasks else 0, watchdog)
         with progress.shown(), ray_session():

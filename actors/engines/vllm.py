@@ -20,6 +20,7 @@ from actors.engines.settings import EngineSpec
 from actors.engines.vocabulary import load_vocabulary
 from actors.errors import EngineLostError
 from actors.modeling.weights import tensors_in
+from actors.plugins import require_extra
 from actors.records import WeightBucket
 
 
@@ -57,6 +58,7 @@ class VllmEngine:
         self._llm: Any = None
 
     async def start(self) -> Vocabulary:
+        require_extra("engine.kind", "vllm")
         spec = self._spec
         self._vocabulary = await asyncio.to_thread(load_vocabulary, spec.model)
         self._tokenizer = Tokenizer.from_str(self._vocabulary.tokenizer_json)

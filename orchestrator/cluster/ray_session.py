@@ -66,6 +66,27 @@ def _end(processes: set[psutil.Process]) -> None:
                 time.sleep(0.01)
 
 
+async def wait_for_head(patience: float) -> None:
+    """`ray.init` would try a wrong address for many minutes, and could not be interrupted."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if ray.is_initialized() or not port.isdigit() or "/" in host:
+        return
+    # Ray takes these two names to mean this node's own address.
+    host = ray.util.get_node_ip_address() if host in ("localhost", "127.0.0.1") else host.strip("[]")
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            _, connection = await asyncio.wait_for(asyncio.open_connection(host, port), 10)
+        except (OSError, OverflowError) as error:
+            if time.monotonic() >= deadline:
+                raise BadInputError(f"RAY_ADDRESS: no Ray cluster answers at {address} ({error!r}).") from None
+            await asyncio.sleep(1)
+        else:
+            connection.close()
+            return
+
+
 def has_gpus() -> bool:
     return bool(ray.cluster_resources().get("GPU", 0))
 

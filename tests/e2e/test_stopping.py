@@ -4,13 +4,17 @@ import contextlib
 import os
 import pty
 import signal
+import socket
 import subprocess
 
+import psutil
 import pytest
 
 from tests.support.processes import eventually, running, unique_sleep
 from tests.support.runs import SANDLOOP, Run, flags
 from tests.support.tasks import SUBMIT, fenced
+
+LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
 @pytest.mark.parametrize(
@@ -54,6 +58,25 @@ async def test_nothing_outlives_a_killed_driver(tmp_path, scripted):
 def test_a_run_too_large_for_the_cluster_is_an_error_with_both_numbers(tmp_path, scripted):
     run = Run(tmp_path, "train", settings=scripted | {"run.device": "cuda", "learner.count": 96}).finish(2)
     assert "needs 96 GPUs" in run.stderr and "but the Ray cluster has " in run.stderr and not run.processes()
+
+
+def test_an_address_where_no_cluster_answers_is_an_error(tmp_path, scripted):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        env = {"RAY_ADDRESS": f"127.0.0.1:{unanswered.getsockname()[1]}"}
+        run = Run(tmp_path, "train", settings=scripted | {"run.wait_for_nodes": 1}, env=env).finish(2)
+    assert "no Ray cluster answers at 127.0.0.1" in run.stderr
+
+
+async def test_a_live_run_holds_its_folder_and_listens_on_loopback_only(tmp_path, scripted):
+    settings = scripted | {"engine.latency": 600, "learner.count": 2}
+    # The tests set this for themselves, and here the run must.
+    with Run(tmp_path, "train", settings=settings, program=["env", "-u", LOOPBACK_VARIABLE, SANDLOOP]) as run:
+        await eventually(lambda: run.events("sandbox_created"), 180)
+        assert "another run is using" in Run(tmp_path, "train", settings=scripted).finish(2).stderr
+        pids = {process.pid for process in run.processes()}
+        listening = [c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == psutil.CONN_LISTEN]
+    assert len(listening) > 5 and {ip.removeprefix("::ffff:") for ip in listening} <= {"127.0.0.1", "::1"}
 
 
 def test_when_all_rewards_are_zero_the_run_stops_with_the_reason_and_keeps_its_model(tmp_path, scripted):

@@ -108,6 +108,16 @@ def test_a_straggler_is_cancelled_as_stale_and_segments_share_one_advantage(tmp_
         assert_advantages_are_centered_over_episodes(rows)
 
 
+@pytest.mark.slow
+def test_the_driver_keeps_no_references_that_fill_the_object_store(tmp_path, scripted):
+    size = 8 << 20
+    write_files(scripted["tasks.path"], {f"task-{n}/environment/seeds/large": bytes(size) for n in range(4)})
+    settings = {"engine.kind": "tests.support.plugins:NotesTheObjectStore", "grpo.async_steps": 0, "run.steps": 8}
+    Run(tmp_path, "train", settings=scripted | settings, env={"MARKER": str(tmp_path / "notes")}).finish()
+    # Sixteen groups or more pass through the store, two at a time.
+    assert size <= max(map(int, (tmp_path / "notes").read_text().split())) < 6 * size
+
+
 def test_eval_reports_by_task_with_no_learner(tmp_path, scripted):
     run = Run(tmp_path, "eval", "--json", settings=scripted | {"eval.samples": 8}).finish()
     tasks = run.result["tasks"]

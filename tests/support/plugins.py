@@ -6,6 +6,8 @@ import os
 import signal
 from pathlib import Path
 
+import ray
+
 from actors import errors
 from actors.engines.scripted import ScriptedEngine
 from actors.sandboxes.bubblewrap import Bubblewrap
@@ -91,6 +93,19 @@ class HangsOnce(ScriptedEngine):
 
     async def seconds_stuck(self):
         return 600 * self.hung
+
+
+class NotesTheObjectStore(ScriptedEngine):
+    """Appends the bytes in use in Ray's object store to a file, at each request."""
+
+    async def generate(self, request):
+        await asyncio.sleep(0.2)  # Ray's figures lag a little.
+        total, free = (
+            part.get("object_store_memory", 0) for part in (ray.cluster_resources(), ray.available_resources())
+        )
+        with open(os.environ["MARKER"], "a") as notes:
+            print(int(total - free), file=notes)
+        return await super().generate(request)
 
 
 class NoSandbox:
