@@ -33,7 +33,7 @@ _MAX_EPISODES_AHEAD = 1_000_000
 
 
 class RunSettings(Settings):
-    name: str = Field("run", min_length=1, description="Unset: the name of the config file.")
+    name: str = Field("run", pattern=r"^[^/\x00]+$", description="Unset: the name of the config file.")
     dir: str | None = Field(None, description="The run folder. Unset: `runs/<name>`.")
     steps: int = Field(100, ge=1, description="Training steps.")
     seed: int = Field(0, ge=0, description="Seeds the order of tasks and the sampling.")

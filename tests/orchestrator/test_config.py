@@ -28,6 +28,7 @@ def test_a_config_loads_as_windows_saves_it_and_names_its_run(tmp_path, encoding
         ("[grpo]\ntemperature = 1", "Did you mean rollout.temperature?"),
         ("steps = 1", "Did you mean run.steps?"),
         ("[sandboxes]\nbackend = 'nono'", "Did you mean sandbox?"),
+        ("[run]\nname = '../elsewhere'", "run.name: "),
         ("pool = 3", "pool: should be a table"),
         ("[run]\n\nsteps = = 3", "line 3"),
         ("[rollout]\ntop_p = 0.9", "the learner must reproduce it"),
