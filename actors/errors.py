@@ -49,6 +49,16 @@ class SandboxLostError(EpisodeError):
     outcome = Outcome.SANDBOX_LOST
 
 
+class ServiceError(EpisodeError):
+    """A call to a sandbox service failed, which says nothing about the sandbox."""
+
+    outcome = Outcome.SANDBOX_LOST
+
+
+class CredentialsError(ServiceError):
+    """The service refused who we are. The message says which variable to set."""
+
+
 class HostDiskFullError(EpisodeError):
     outcome = Outcome.HOST_DISK_FULL
 

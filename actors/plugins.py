@@ -22,6 +22,6 @@ def resolve(setting: str, name: str, built_in: Mapping[str, str]) -> Any:
         raise BadInputError(f"{setting}: cannot load {name}: {error}. It must be importable on every node.") from error
 
 
-def require_extra(setting: str, extra: str) -> None:
-    if importlib.util.find_spec(extra) is None:
+def require_extra(setting: str, extra: str, module: str | None = None) -> None:
+    if importlib.util.find_spec(module or extra) is None:
         raise BadInputError(f"{setting}: {extra} is not installed. In sandloop's folder, run: pip install '.[{extra}]'")

@@ -50,11 +50,10 @@ class Task:
     offline: bool = False
     """No network, even where the run allows it."""
 
-    def files_under(self, folder: str) -> dict[str, File]:
-        prefix = folder + "/"
-        return {
-            path[len(prefix) :]: self.files[path] for path in self.files if path.startswith(prefix) and path != prefix
-        }
+    def files_under(self, folder: str, to: str | None = None) -> dict[str, File]:
+        """By their paths in that folder, or by those that they would have in the folder `to`."""
+        old, new = folder + "/", "" if to is None else to + "/"
+        return {new + path[len(old) :]: self.files[path] for path in self.files if path.startswith(old) and path != old}
 
 
 class Blame(StrEnum):

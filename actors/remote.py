@@ -13,6 +13,7 @@ import ray
 from ray.exceptions import RayError
 
 from actors.errors import ActorLostError, BadInputError, EpisodeError, RunError
+from actors.redaction import redact
 from actors.stacks import format_stacks
 
 Part = TypeVar("Part")
@@ -58,7 +59,7 @@ class Shell:
         except (BadInputError, RunError, EpisodeError) as error:
             return _Failure(error)
         except Exception:
-            return _Failure(RunError(f"{self._name} failed in {method}:\n{traceback.format_exc()}"))
+            return _Failure(RunError(f"{self._name} failed in {method}:\n{redact(traceback.format_exc())}"))
 
     async def ping(self) -> None:
         """Answers once the actor has a node, and for as long as its event loop runs."""

@@ -2,9 +2,8 @@
 
 import difflib
 import json
-import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_origin
 
@@ -15,6 +14,9 @@ from actors.envs.settings import EnvSettings
 from actors.errors import BadInputError
 from actors.learner.settings import LearnerSettings
 from actors.modeling.settings import ModelSettings
+from actors.redaction import SECRET_NAME, without_url_passwords
+from actors.sandboxes.prices import usd_per_hour
+from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
 from actors.settings import Delay, Duration, Settings
 from actors.worker.settings import RolloutSettings
@@ -28,7 +30,6 @@ from orchestrator.telemetry.watchdog import WatchdogSettings
 
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
 _UNREPRODUCIBLE = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_SECRET = re.compile(r"(^|_)(token|secret|password|key)$", re.IGNORECASE)
 _MAX_EPISODES_AHEAD = 1_000_000
 
 
@@ -70,20 +71,38 @@ class Config(Settings):
 
 
 def _without_secrets(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_secrets(item) for key, item in value.items() if item is not None and not _SECRET.search(key)}
+    if isinstance(value, dict):
+        kept = {key: item for key, item in value.items() if item is not None and not SECRET_NAME.search(key)}
+        return {key: _without_secrets(item) for key, item in kept.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return without_url_passwords(value) if isinstance(value, str) else value
 
 
-def sections() -> dict[str, type[BaseModel]]:
-    annotations = {name: field.annotation for name, field in Config.model_fields.items()}
-    return {name: kind for name, kind in annotations.items() if isinstance(kind, type) and issubclass(kind, Settings)}
+def sections(model: type[BaseModel] = Config, prefix: str = "") -> dict[str, type[BaseModel]]:
+    """Every table of settings by its dotted name, such as `sandbox` and `sandbox.docker`."""
+    found: dict[str, type[BaseModel]] = {}
+    for name, field in model.model_fields.items():
+        if isinstance(kind := field.annotation, type) and get_origin(kind) is None and issubclass(kind, Settings):
+            found |= {prefix + name: kind} | sections(kind, f"{prefix}{name}.")
+    return found
+
+
+def _keys(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in table.items():
+        yield from [prefix + name] if prefix else []
+        yield from _keys(value, f"{prefix}{name}.") if isinstance(value, dict) else ()
+
+
+def _depth(path: Sequence[object]) -> int:
+    """How many of the names lead to a setting. Any after those are inside its value."""
+    return 3 if len(path) > 2 and ".".join(map(str, path[:2])) in sections() else 2
 
 
 def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """`overrides` has dotted keys. A value that is text is read as it would be on the command line."""
     values = _read(str(source)) if source else {}
-    from_file = {f"{section}.{key}" for section, table in values.items() if isinstance(table, dict) for key in table}
+    from_file = set(_keys(values))
     for key, value in (overrides or {}).items():
         _override(values, key, value)
     try:
@@ -114,13 +133,16 @@ def _read(source: str) -> dict[str, Any]:
 
 def _override(values: dict[str, Any], key: str, value: Any) -> None:
     path = key.split(".")
-    path[:2] = [name.replace("-", "_") for name in path[:2]]
-    section = sections().get(path[0])
-    field = section.model_fields.get(path[1]) if section and len(path) > 1 else None
-    if field is None or (len(path) > 2 and get_origin(field.annotation) is not dict):
+    depth = _depth(path)
+    path[:depth] = [name.replace("-", "_") for name in path[:depth]]
+    section = sections().get(".".join(path[: depth - 1]))
+    field = section.model_fields.get(path[depth - 1]) if section and len(path) > 1 else None
+    if field is None or (len(path) > depth and get_origin(field.annotation) is not dict):
         raise BadInputError(_unknown(".".join(path)))
     if isinstance(value, str) and get_origin(field.annotation) in (list, dict):
         value = _literal(value)
+        # One item needs no brackets.
+        value = [value] if isinstance(value, str) and field.annotation == list[str] else value
     elif isinstance(value, str) and field.default is None and value.lower() in ("none", "null"):
         value = None
     for name in path[:-1]:
@@ -153,13 +175,13 @@ def _unknown(key: str) -> str:
 
 def _explain(error: ValidationError) -> tuple[str, str]:
     first = error.errors()[0]
-    key = ".".join(map(str, first["loc"][:2]))
+    key = ".".join(map(str, first["loc"][: _depth(first["loc"])]))
     if first["type"] == "extra_forbidden":
         return key, _unknown(key)
     if first["type"] == "model_type":
         return key, f"{key}: should be a table of settings, written [{key}]."
     problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
-    return key, f"{key}: {problem}, not {first['input']!r}."
+    return key, f"{key}: {problem}, not {_without_secrets(first['input'])!r}."
 
 
 def _check_sizes(config: Config) -> None:
@@ -171,6 +193,10 @@ def _check_sizes(config: Config) -> None:
         raise BadInputError(
             f"grpo.max_staleness is {grpo.max_staleness}, less than grpo.async_steps ({grpo.async_steps}), "
             "so groups would start only to be dropped."
+        )
+    if config.sandbox.budget_usd and not usd_per_hour(config.sandbox, SandboxSpec()):
+        raise BadInputError(
+            f"sandbox.budget_usd: the {config.sandbox.backend} backend has no known price. Set sandbox.usd_per_hour."
         )
     if ahead > _MAX_EPISODES_AHEAD:
         raise BadInputError(

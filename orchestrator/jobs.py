@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from actors.plugins import require_extra
-from actors.sandboxes.backends import open_backend, refuse_unmet_needs
+from actors.sandboxes.backends import check_backend
 from orchestrator.cluster.ray_environment import joins_a_cluster, prepare_ray_environment
 from orchestrator.config import Config
 from orchestrator.evaluation import Evaluation
@@ -38,7 +38,6 @@ def _ready_for_ray(plan: Plan) -> Plan:
     if not joins_a_cluster():
         if plan.config.engine.kind == "vllm":
             require_extra("engine.kind", "vllm")
-        backend = run_until_signalled(open_backend(plan.config.sandbox))
-        refuse_unmet_needs(backend.name, backend.provides, plan.config.sandbox, plan.train_tasks + plan.eval_tasks)
+        run_until_signalled(check_backend(plan.config.sandbox, plan.train_tasks + plan.eval_tasks))
     prepare_ray_environment()
     return replace(plan, config=locate_model(plan.config))

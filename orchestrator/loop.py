@@ -29,7 +29,7 @@ class Loop:
         self._evaluator = Evaluator(plan, runner, folder, watchdog)
         self._exports = Exports(run, fleet.learners, folder, watchdog)
         self.rollouts = Rollouts(plan, runner, folder, watchdog)
-        self.metrics = Metrics(fleet.pool, watchdog, sinks)
+        self.metrics = Metrics(fleet.pool, fleet.budget, watchdog, sinks)
         watchdog.describe = lambda: f"{self.rollouts.describe()}; {fleet.pool.describe()}"
 
     async def run(self) -> None:

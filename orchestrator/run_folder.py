@@ -1,12 +1,14 @@
 """The folder that holds all that a run leaves."""
 
 import fcntl
+import json
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import tomli_w
 
@@ -20,7 +22,8 @@ from orchestrator.telemetry.journal import FORMAT, Journal, JsonLines
 class RunFolder:
     path: Path
     run_id: str
-    """Random, and on every sandbox of the run as a tag."""
+    """Random, and on every sandbox of the run as a tag. It stays the same in every attempt."""
+    attempt: int
     journal: Journal
     metrics: JsonLines
     episodes: EpisodeStore
@@ -52,6 +55,26 @@ def refuse_used_folder(path: Path) -> None:
         raise BadInputError(f"run.dir: {path} has a config.toml that no run wrote, and it would be overwritten.")
 
 
+def _next_attempt(path: Path, id_file: TextIO) -> tuple[str, int]:
+    """A copy of a run folder gets an id of its own, or it would sweep the sandboxes of its original."""
+    id_file.seek(0)
+    run_id, record = id_file.read().strip(), path / "attempt.json"
+    try:
+        last = json.loads(record.read_bytes())
+        attempt, original = int(last["attempt"]), Path(last["folder"], "run_id")
+    except (OSError, ValueError, KeyError, TypeError):
+        attempt, original = 0, path / "run_id"
+    with suppress(OSError):
+        if not original.samefile(path / "run_id") and original.read_text().strip() == run_id:
+            run_id = ""
+    if not run_id.isalnum():
+        run_id = uuid.uuid4().hex[:16]
+        id_file.truncate(0)
+        print(run_id, file=id_file, flush=True)
+    record.write_text(json.dumps({"format": FORMAT, "attempt": attempt + 1, "folder": str(path.resolve())}))
+    return run_id, attempt + 1
+
+
 @contextmanager
 def open_run_folder(path: Path, config: Config) -> Iterator[RunFolder]:
     refuse_used_folder(path)
@@ -70,16 +93,14 @@ def open_run_folder(path: Path, config: Config) -> Iterator[RunFolder]:
             ) from None
         except OSError:
             pass  # Some network file systems have no locks.
-        run_id = uuid.uuid4().hex[:16]
-        id_file.truncate(0)
-        print(run_id, file=id_file, flush=True)
+        run_id, attempt = _next_attempt(path, id_file)
         if earlier:
             shutil.rmtree(path / "episodes", ignore_errors=True)
         (path / "config.toml").write_text(tomli_w.dumps(config.shareable()), encoding="utf-8")
         with closing(Journal(path / "events.jsonl")) as journal, closing(JsonLines(path / "metrics.jsonl")) as metrics:
-            journal.emit("run_started", format=FORMAT, run_id=run_id, name=config.run.name)
+            journal.emit("run_started", format=FORMAT, run_id=run_id, attempt=attempt, name=config.run.name)
             try:
-                yield RunFolder(path, run_id, journal, metrics, EpisodeStore(path / "episodes"))
+                yield RunFolder(path, run_id, attempt, journal, metrics, EpisodeStore(path / "episodes"))
             except BaseException as error:
                 journal.emit("run_ended", ok=False, error=str(error) or type(error).__name__)
                 raise

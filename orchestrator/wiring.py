@@ -29,7 +29,7 @@ async def _started(plan: Plan, folder: RunFolder) -> AsyncIterator[tuple[Fleet, 
     with Watchdog(plan.config.watchdog, folder.journal.emit) as watchdog:
         progress = Progress(plan.config.run.steps if plan.train_tasks else 0, watchdog)
         with progress.shown(), ray_session():
-            async with running_fleet(plan, folder.run_id, folder.journal, watchdog) as fleet:
+            async with running_fleet(plan, folder, watchdog) as fleet:
                 watchdog.describe = fleet.pool.describe
                 yield fleet, watchdog, progress
 

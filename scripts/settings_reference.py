@@ -18,7 +18,8 @@ sandloop train my-run.toml --grpo.async_steps 2 --sandbox.memory 4GB --engine.op
 - On the command line, a list or a table is written in JSON or TOML, and `none` unsets a value.
 - Relative paths start at the current folder.
 - `--dry-run` checks the settings and the tasks, and prints the result.
-- An option whose name ends in `token`, `secret`, `password` or `key` is never saved, printed or sent to wandb.
+- An option whose name ends in `token`, `secret`, `password`, `key` or `pat` is never saved, printed or sent to wandb.
+  Nor is the password in a URL.
 
 `python scripts/settings_reference.py > docs/settings.md` writes this page.
 """
@@ -37,6 +38,8 @@ def page() -> str:
     for section, model in sections().items():
         lines += ["", f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for name, field in model.model_fields.items():
+            if f"{section}.{name}" in sections():
+                continue
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             one_of = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
             lines.append(f"| `{name}` | {shown(field.default)} | {field.description}{one_of} |")

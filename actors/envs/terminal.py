@@ -35,13 +35,13 @@ class TerminalEnvironment:
             raise TaskBrokenError(f"it has no {TEST_SCRIPT}")
         private = Need.PRIVATE_PATHS in sandbox.provides
         seeds = (task.workdir or "/workspace") if private else "."
-        files = {f"{seeds}/{path}": file for path, file in task.files_under("seeds").items()}
+        files = task.files_under("seeds", to=seeds)
         steps = [f"mkdir -p {shlex.quote(seeds)} && cd {shlex.quote(seeds)} || exit"] if private else []
         if private and not task.workdir:
             steps.append("[ -e /app ] || ln -s /workspace /app")
         # An image already holds what these make.
-        if not (Need.IMAGE in task.needs and Need.IMAGE in sandbox.provides):
-            files |= {f"/{path}": file for path, file in task.files_under("root").items()}
+        if not (task.image and Need.IMAGE in sandbox.provides):
+            files |= task.files_under("root", to="")
             if "setup.sh" in task.files:
                 files[".sandloop-setup"] = task.files["setup.sh"]
                 steps = ["exec 9<.sandloop-setup && rm .sandloop-setup || exit", *steps, 'eval "$(cat <&9)"']

@@ -28,9 +28,8 @@ exit $status
 
 async def grade(task: Task, sandbox: EpisodeSandbox, start: str, last_output: bytes, timeout: float) -> float:
     grader = await sandbox.grader()
-    files = {f"{grader.tests_dir}/{path}": file for path, file in task.files_under("tests").items()}
     output_path = f"{grader.verifier_dir}/last_output"
-    await grader.upload(files | {output_path: File(last_output)})
+    await grader.upload(task.files_under("tests", to=grader.tests_dir) | {output_path: File(last_output)})
     places = {
         "SANDLOOP_TESTS": grader.tests_dir,
         "SANDLOOP_VERIFIER": grader.verifier_dir,

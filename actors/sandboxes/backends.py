@@ -1,26 +1,48 @@
-"""Chooses a backend, and refuses tasks that it cannot run."""
+"""Chooses a backend, refuses tasks that it cannot run, and sweeps it."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
-from actors.errors import BadInputError, EpisodeError
-from actors.plugins import resolve
+from actors.errors import BadInputError, CredentialsError, EpisodeError, RunError
+from actors.plugins import require_extra, resolve
 from actors.records import Need, Task
-from actors.sandboxes.protocol import Backend, SandboxSpec
-from actors.sandboxes.settings import BACKENDS, SandboxSettings
+from actors.sandboxes.protocol import Backend, SandboxSpec, Tags
+from actors.sandboxes.settings import BACKENDS, LOCAL_BACKENDS, SandboxSettings
 
 _LACKS = {
     Need.IMAGE: "a container image",
     Need.PRIVATE_PATHS: "private paths such as /tests, which bubblewrap gives",
 }
+_SDKS = {"opensandbox": "opensandbox", "modal": "modal", "docker": "aiodocker", "aio": "agent_sandbox"}
+_HUB_LOGIN = ("DOCKERHUB_USERNAME", "DOCKER_PAT")
+_VARIABLES = {
+    "opensandbox": ("OPEN_SANDBOX_", *_HUB_LOGIN),
+    "modal": ("MODAL_TOKEN_", "MODAL_ENVIRONMENT", "MODAL_SERVER_URL", *_HUB_LOGIN),
+    "docker": _HUB_LOGIN,
+    "apptainer": _HUB_LOGIN,
+    "huggingface": ("HF_TOKEN",),
+    "aio": ("AIO_API_KEY",),
+}
+_SWEEP_ROUNDS, _SWEPT_AT_ONCE = 4, 32
+_CALL_TIMEOUT = 60.0
+
+
+def service_variables(backend: str) -> dict[str, str]:
+    """What workers on other nodes need of this process's environment."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES.get(backend, ()))}
 
 
 async def open_backend(settings: SandboxSettings) -> Backend:
-    """A local backend counts as working only once it has really run a command here."""
-    if settings.backend != "auto" and settings.backend not in BACKENDS:
+    """A local backend counts as working only once it has really run a command here. A service is not called."""
+    if settings.backend not in ("auto", *LOCAL_BACKENDS):
+        if settings.backend in _SDKS:
+            require_extra("sandbox.backend", settings.backend, _SDKS[settings.backend])
         return _construct(settings.backend, settings)
     reasons = []
-    for name in BACKENDS if settings.backend == "auto" else [settings.backend]:
+    for name in LOCAL_BACKENDS if settings.backend == "auto" else [settings.backend]:
         try:
             backend = _construct(name, settings)
             await _try_out(backend)
@@ -28,6 +50,15 @@ async def open_backend(settings: SandboxSettings) -> Backend:
         except (EpisodeError, OSError) as error:
             reasons.append(f"{name}: {error or 'no answer'}")
     raise BadInputError(f"sandbox.backend: {settings.backend} does not work on this machine ({'; '.join(reasons)}).")
+
+
+@asynccontextmanager
+async def opened_backend(settings: SandboxSettings) -> AsyncIterator[Backend]:
+    backend = await open_backend(settings)
+    try:
+        yield backend
+    finally:
+        await backend.close()
 
 
 def _construct(name: str, settings: SandboxSettings) -> Backend:
@@ -51,17 +82,78 @@ def refuse_unmet_needs(
 ) -> None:
     if settings.ignore_needs:
         return
-    if unfit := [task for task in tasks if task.needs - provides]:
-        lacks = " and ".join(_LACKS[need] for need in sorted(unfit[0].needs - provides))
+
+    def unmet(task: Task) -> frozenset[Need]:
+        return task.needs - (provides if task.image else provides - {Need.IMAGE})
+
+    if unfit := list(filter(unmet, tasks)):
+        lacks = " and ".join(_LACKS[need] for need in sorted(unmet(unfit[0])))
+        why = (
+            "it names none, and sandloop builds no Dockerfile"
+            if unmet(unfit[0]) <= provides
+            else f"the {backend} backend cannot give that"
+        )
         others = f" ({len(unfit) - 1} more tasks need too much)" if len(unfit) > 1 else ""
         raise BadInputError(
-            f"Task {unfit[0].id} needs {lacks}; the {backend} backend cannot give that{others}. "
+            f"Task {unfit[0].id} needs {lacks}; {why}{others}. "
             "To run such tasks anyway, pass --sandbox.ignore_needs true, and test them first with `sandloop check`."
         )
 
 
-async def sweep(backend: Backend, tags: Mapping[str, str]) -> list[str]:
-    """Destroy every sandbox with these tags, and return their ids."""
-    found = await backend.find(tags)
-    await asyncio.gather(*map(backend.destroy, found))
-    return found
+async def check_backend(settings: SandboxSettings, tasks: Iterable[Task]) -> None:
+    """Before any work starts: the backend can run these tasks, and its service knows us."""
+    async with opened_backend(settings) as backend:
+        refuse_unmet_needs(backend.name, backend.provides, settings, tasks)
+        if backend.outlives_worker:
+            await list_sandboxes(backend, {"app": settings.app, "run": "none"})
+
+
+async def list_sandboxes(backend: Backend, tags: Tags) -> dict[str, Tags]:
+    """`find` for a caller that cannot go on without it, with errors for the user."""
+    failures = 0
+    while True:
+        try:
+            async with asyncio.timeout(_CALL_TIMEOUT):
+                return await backend.find(tags)
+        except CredentialsError as error:
+            raise BadInputError(f"{backend.name}: {error}") from None
+        except (EpisodeError, OSError) as error:
+            if (failures := failures + 1) == 3:
+                why = str(error) or f"no answer in {_CALL_TIMEOUT:g} s"
+                raise RunError(f"{backend.name}: {why} (`sandloop doctor` tests each step of the way.)") from None
+        await asyncio.sleep(failures / 2)
+
+
+@dataclass
+class Swept:
+    destroyed: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    """The error, by id."""
+
+
+async def destroy_all(backend: Backend, sandbox_ids: Iterable[str], swept: Swept) -> Swept:
+    pending = iter(sandbox_ids)
+
+    async def work() -> None:
+        for sandbox_id in pending:
+            try:
+                async with asyncio.timeout(_CALL_TIMEOUT):
+                    await backend.destroy(sandbox_id)
+            except (EpisodeError, OSError) as error:
+                swept.failed[sandbox_id] = str(error) or "no answer"
+            else:
+                swept.failed.pop(sandbox_id, None)
+                swept.destroyed.append(sandbox_id)
+
+    await asyncio.gather(*(work() for _ in range(_SWEPT_AT_ONCE)))
+    return swept
+
+
+async def sweep(backend: Backend, tags: Tags) -> Swept:
+    """Destroy every sandbox with these tags. It lists again afterwards, as pages shift while sandboxes go."""
+    swept = Swept()
+    for _ in range(_SWEEP_ROUNDS):
+        if not (left := (await list_sandboxes(backend, tags)).keys() - set(swept.destroyed)):
+            return Swept(swept.destroyed)
+        await destroy_all(backend, sorted(left), swept)
+    return swept

@@ -21,18 +21,12 @@ from actors.sandboxes.local.base import ETC_FILES, NOBODY, LocalBackend, LocalSa
 from actors.sandboxes.local.channel import Channel, GraderChannel
 from actors.sandboxes.local.interpreter import SYSTEM_FOLDERS, SYSTEM_PATH, open_to_all
 from actors.sandboxes.local.process import Process
-from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.protocol import PYTEST_FILES, TESTS_DIR, VERIFIER_DIR, WORKDIR, SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
 
 _OWN = "/.sandloop"
-_WORKDIR, _HOME = "/workspace", "/agent"
-_TESTS, _VERIFIER = "/tests", "/logs/verifier"
+_HOME = "/agent"
 _SHARED_MEMORY = 64 << 20
-# pytest looks for these above /tests, where the agent could use them to choose which tests run.
-_PYTEST_FILES = (
-    *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
-    *("pyproject.toml", "setup.cfg", "setup.py", "tox.ini", "__init__.py"),
-)
 
 # The program comes over the socket, because the file may be where the sandbox's user cannot read.
 _BOOTSTRAP = "import os\nb=b''\nwhile len(b)<{0}:b+=os.read(0,{0}-len(b))or os._exit(1)\nexec(b)"
@@ -111,15 +105,15 @@ class Bubblewrap(LocalBackend):
 
     def command_line(self, agent_fd: int, agent_program: bytes, online: bool, label: str) -> list[str]:
         disk = ["--size", str(self.settings.disk), "--tmpfs"]
-        folders = [part for folder in (_WORKDIR, _HOME, "/tmp") for part in ("--dir", folder)]
+        folders = [part for folder in (WORKDIR, _HOME, "/tmp") for part in ("--dir", folder)]
         agent = self._inner(["--bind", "/files", "/"], folders, shlex.quote(_BOOTSTRAP.format(len(agent_program))))
-        private = [part for folder in (_TESTS, _VERIFIER) for part in ("--dir", folder)]
+        private = [part for folder in (TESTS_DIR, VERIFIER_DIR) for part in ("--dir", folder)]
         grader = self._inner([*disk, "/"], private, '"$(printf %b "$bootstrap")"')
         # The agent can rename a folder above a mount point. So the grader has its own copy of each such folder, and
         # shares the rest of what is in it one by one.
-        own = {*SYSTEM_FOLDERS, "/etc", "/proc", "/dev", _OWN, _TESTS, _VERIFIER, *self._sources}
+        own = {*SYSTEM_FOLDERS, "/etc", "/proc", "/dev", _OWN, TESTS_DIR, VERIFIER_DIR, *self._sources}
         above = {str(folder) for path in own for folder in Path(path).parents}
-        unshared = own | above | {f"/{name}" for name in _PYTEST_FILES}
+        unshared = own | above | {f"/{name}" for name in PYTEST_FILES}
         script = _KEEPER.format(
             agent=" ".join(agent),
             agent_fd=agent_fd,
@@ -144,7 +138,7 @@ class _BubblewrapSandbox(LocalSandbox):
     _grader_socket: socket.socket | None = None
 
     def _program(self, grader: bool) -> bytes:
-        config = self._supervisor_config(_WORKDIR, f"{_OWN}/bin", {"HOME": _HOME}, grader)
+        config = self._supervisor_config(WORKDIR, f"{_OWN}/bin", {"HOME": _HOME}, grader)
         # Counted for each user namespace, so sandboxes do not share it.
         config["rlimits"]["RLIMIT_NPROC"] = self._backend.settings.processes
         return f"{self._backend.supervisor_source}\nSupervisor({config!r}).serve()".encode()
@@ -162,7 +156,7 @@ class _BubblewrapSandbox(LocalSandbox):
         program = self._program(grader=True)
         go = _BOOTSTRAP.format(len(program)).replace("\n", "\\n") + "\n"
         grader = await GraderChannel.open(self._grader_socket, go.encode() + program)
-        return grader.beside(self._agent, _TESTS, _VERIFIER)
+        return grader.beside(self._agent, TESTS_DIR, VERIFIER_DIR)
 
     def errors(self) -> str:
         return self._keeper.errors() if self._keeper else ""

@@ -13,13 +13,24 @@ from actors.records import File, Need
 TIMEOUT_EXIT_CODE = 124
 MAX_OUTPUT = 1 << 20
 MAX_DOWNLOAD = 64 << 20
+COMMAND_VARIABLES = {"TERM": "dumb", "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1"}
+
+# On a backend with private paths.
+WORKDIR, TESTS_DIR, VERIFIER_DIR = "/workspace", "/tests", "/logs/verifier"
+# pytest looks for these above /tests, where the agent could use them to choose which tests run.
+PYTEST_FILES = (
+    *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
+    *("pyproject.toml", "setup.cfg", "setup.py", "tox.ini", "__init__.py"),
+)
+
+Tags = Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class SandboxSpec:
     """What one task asks for. None leaves the choice to the backend's settings."""
 
-    tags: Mapping[str, str] = field(default_factory=dict)
+    tags: Tags = field(default_factory=dict)
     image: str | None = None
     cpus: float | None = None
     memory: int | None = None
@@ -60,7 +71,7 @@ class Shell(Protocol):
 
 
 class Grader(Shell, Protocol):
-    """Sees the agent's files and services. The agent sees neither its processes nor its two folders."""
+    """Sees the agent's files and services. Only in a plain container can the agent's processes see its folders."""
 
     tests_dir: str
     verifier_dir: str
@@ -87,6 +98,8 @@ class Backend(Protocol):
 
     name: str
     provides: frozenset[Need]
+    outlives_worker: bool
+    """Whether its sandboxes survive the process that made them. If so, workers look for strays while they run."""
 
     async def create(self, spec: SandboxSpec) -> Sandbox:
         """Raises `CreateFailedError`, `ServiceFullError`, or `TaskBrokenError` for an image that does not exist.
@@ -94,7 +107,11 @@ class Backend(Protocol):
         A cancelled create leaves nothing behind.
         """
 
-    async def find(self, tags: Mapping[str, str]) -> list[str]:
-        """The ids of the live sandboxes that carry all these tags, whoever created them."""
+    async def find(self, tags: Tags) -> dict[str, Tags]:
+        """The tags, by id, of the sandboxes that carry all these tags, whoever created them."""
 
-    async def destroy(self, sandbox_id: str) -> None: ...
+    async def destroy(self, sandbox_id: str) -> None:
+        """Quiet if the sandbox is already gone. Like `find` and `renew`, it raises `ServiceError` if it fails."""
+
+    async def close(self) -> None:
+        """Release the connections."""

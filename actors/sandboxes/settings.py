@@ -1,4 +1,4 @@
-"""The `sandbox` section."""
+"""The `sandbox` section, and a table in it for each service."""
 
 from typing import Annotated, Any
 
@@ -7,17 +7,97 @@ from pydantic import AfterValidator, Field
 from actors.plugins import check_name
 from actors.settings import Duration, Settings, Size
 
-BACKENDS = {"bubblewrap": "actors.sandboxes.bubblewrap:Bubblewrap", "nono": "actors.sandboxes.nono:Nono"}
+LOCAL_BACKENDS = {"bubblewrap": "actors.sandboxes.bubblewrap:Bubblewrap", "nono": "actors.sandboxes.nono:Nono"}
+BACKENDS = LOCAL_BACKENDS | {
+    "opensandbox": "actors.sandboxes.opensandbox:OpenSandbox",
+    "modal": "actors.sandboxes.modal:Modal",
+    "docker": "actors.sandboxes.docker.backend:Docker",
+    "apptainer": "actors.sandboxes.apptainer:Apptainer",
+    "huggingface": "actors.sandboxes.huggingface:HuggingFace",
+    "aio": "actors.sandboxes.aio:Aio",
+}
+
+
+def _a_tag(value: str) -> str:
+    """Kubernetes has the strictest rule for a label."""
+    plain = value.isascii() and value.translate(dict.fromkeys(b"-_.")).isalnum()
+    if not (plain and len(value) <= 63 and value[0].isalnum() and value[-1].isalnum()):
+        raise ValueError("should be at most 63 letters, digits and -_. with a letter or digit at each end")
+    return value
+
+
+def _docker_hosts(hosts: list[str]) -> list[str]:
+    if not all(host.startswith(("unix://", "tcp://", "http://", "https://", "ssh://")) for host in hosts):
+        raise ValueError("should each start with unix://, tcp://, https:// or ssh://")
+    return list(dict.fromkeys(hosts))
+
+
+class OpenSandboxSettings(Settings):
+    domain: str | None = Field(
+        None, description="The server. Unset: `OPEN_SANDBOX_DOMAIN`. It is https unless it starts with `http://`."
+    )
+    allow: list[str] = Field(
+        [], description="The only hosts that sandboxes may reach, as names, `*.name` or address ranges."
+    )
+    use_server_proxy: bool = Field(
+        False, description="Reach sandboxes through the server. An outage of the server then ends running episodes."
+    )
+    adoption_wait: Duration = Field(
+        30, description="After a create got no answer, how long its sandbox may take to appear in the server's list."
+    )
+
+
+class ModalSettings(Settings):
+    app: str | None = Field(None, description="The Modal app, which is created if missing. Unset: `sandbox.app`.")
+    environment: str | None = Field(None, description="Unset: `MODAL_ENVIRONMENT`, else the profile's.")
+    add_python: str = Field("3.12", description="The version that is added to an image without Python.")
+
+
+class DockerSettings(Settings):
+    hosts: Annotated[list[str], AfterValidator(_docker_hosts)] = Field(
+        [], description="Docker or Podman endpoints. Unset: `DOCKER_HOST`, else each worker's local socket."
+    )
+    cooldown: Duration = Field(300, description="About how long a host that failed is passed over.")
+    image_disk: Size = Field(100 << 30, description="Space on each host for the images that sandloop pulled.")
+
+
+class ApptainerSettings(Settings):
+    cache: str = Field("~/.cache/sandloop/apptainer", description="Where images are unpacked. Nothing is evicted.")
+    flags: list[str] = Field([], description='More flags for `instance start`, such as `["--memory", "2G"]`.')
+
+
+class HuggingFaceSettings(Settings):
+    flavor: str = Field("cpu-basic", description="The hardware, which sets the CPUs and the memory.")
+    namespace: str | None = Field(None, description="The user or organisation that pays. Unset: the token's user.")
+
+
+class AioSettings(Settings):
+    url: str = Field(
+        "http://localhost:8080", pattern="^https?://", description="The server. `AIO_API_KEY` is sent as its token."
+    )
+    folder: str = Field(
+        "sandloop", description="Holds the rollouts' folders, from the server's home. Not in /tmp, which nono shares."
+    )
 
 
 class SandboxSettings(Settings):
     backend: Annotated[str, AfterValidator(lambda name: check_name(name, BACKENDS))] = Field(
-        "auto", description="`bubblewrap`, `nono` or `package.module:Name`. `auto` takes the first of them that works."
+        "auto",
+        description=f"{', '.join(f'`{name}`' for name in BACKENDS)} or `package.module:Name`. "
+        "`auto` takes whichever of the first two works.",
     )
-    network: bool = Field(False, description="Share the machine's network with sandboxes.")
+    app: Annotated[str, AfterValidator(_a_tag)] = Field(
+        "sandloop", description="A tag on every sandbox, by which `sandloop janitor` finds those of many runs."
+    )
+    image: str = Field("python:3.12-slim", min_length=1, description="For tasks that name no image.")
+    image_prefix: str | None = Field(None, description="A pull-through mirror for Docker Hub, as `host/path`.")
+    network: bool | None = Field(
+        None, description="Let sandboxes use the network. Unset: as a service has it, and off on your own machines."
+    )
+    cpus: float = Field(1, gt=0, description="CPUs for a sandbox, where the backend limits them.")
     memory: Size = Field(2 << 30, ge=64 << 20, description="Memory for all of a sandbox's processes together.")
-    disk: Size = Field(1 << 30, ge=1 << 20, description="Space for a sandbox's files.")
-    processes: int = Field(256, ge=8, description="Processes and threads in a sandbox.")
+    disk: Size = Field(1 << 30, ge=1 << 20, description="Space for a local sandbox's files.")
+    processes: int = Field(256, ge=8, description="Processes and threads in a sandbox, where the backend limits them.")
     python: str | None = Field(
         None,
         description="The interpreter or virtual environment behind `python3` in local sandboxes. "
@@ -26,11 +106,27 @@ class SandboxSettings(Settings):
     ignore_needs: bool = Field(
         False, description="Run tasks even though the backend lacks their image or private paths."
     )
+    stop_before_grading: bool = Field(
+        False,
+        description="In a container, end every process that the episode started before the tests arrive. "
+        "None can then forge the reward, and no test can check a running service.",
+    )
     lease: Duration = Field(900, description="A sandbox dies this long after its last renewal.")
+    lifetime: Duration = Field(2 * 3600, description="A sandbox is destroyed at this age, renewed or not.")
     create_timeout: Duration = Field(600, description="Deadline for one attempt to create a sandbox.")
     create_retries: int = Field(3, ge=0, description="Further attempts after a failed create.")
     creates_in_flight: int = Field(64, ge=1, description="Creates at one time, in the whole run.")
     probe_timeout: Duration = Field(
         15, description="During a call the sandbox is probed this often, and is lost if a probe takes this long."
     )
+    budget_usd: float | None = Field(None, gt=0, description="The run stops when its sandboxes have cost this much.")
+    usd_per_hour: float | None = Field(
+        None, ge=0, description="What one sandbox costs. Unset: a guess from list prices, where there are any."
+    )
     options: dict[str, Any] = Field({}, description="Settings for a backend of your own.")
+    opensandbox: OpenSandboxSettings = OpenSandboxSettings()
+    modal: ModalSettings = ModalSettings()
+    docker: DockerSettings = DockerSettings()
+    apptainer: ApptainerSettings = ApptainerSettings()
+    huggingface: HuggingFaceSettings = HuggingFaceSettings()
+    aio: AioSettings = AioSettings()

@@ -1,6 +1,7 @@
 """The env worker: one event loop that runs hundreds of episodes from start to end, and calls the engines itself."""
 
 import asyncio
+import logging
 import os
 import resource
 import socket
@@ -11,12 +12,14 @@ from typing import Any
 
 from actors.engines.protocol import Vocabulary
 from actors.records import Assignment, Episode, Event, Need, Task
-from actors.sandboxes.backends import open_backend, sweep
+from actors.redaction import redact
+from actors.sandboxes.backends import open_backend
+from actors.sandboxes.protocol import Tags
 from actors.tokens.template import ChatTemplate
 from actors.worker.episode import EpisodeRunner
 from actors.worker.policy import EngineRouter, Policy, Sampler
 from actors.worker.settings import WorkerSpec
-from actors.worker.supplier import SandboxSupplier
+from actors.worker.supplier import Emit, SandboxSupplier
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,19 @@ class Report:
     events: list[Event]
     creating: int = 0
     generating: int = 0
+    swept: bool = False
+    """In the last report: whether it made sure that none of its sandboxes is left."""
+
+
+class _WarningsAsEvents(logging.Handler):
+    """An actor's own log is on another node, where nobody reads it."""
+
+    def __init__(self, emit: Emit) -> None:
+        super().__init__(logging.WARNING)
+        self._emit = emit
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._emit("warning", message=redact(record.getMessage()))
 
 
 class EnvWorker:
@@ -43,6 +59,7 @@ class EnvWorker:
         self._engines = EngineRouter(engines, lambda index, why: self._emit("engine_lost", engine=index, error=why))
         self._episodes: set[asyncio.Task[Any]] = set()
         self._closing = False
+        self._warnings = _WarningsAsEvents(self._emit)
 
     def _emit(self, event: str, **fields: Any) -> None:
         self._events.append({"time": time.time(), "event": event, "worker": self._spec.tags.get("worker"), **fields})
@@ -50,6 +67,9 @@ class EnvWorker:
     async def start(self, vocabulary: Vocabulary) -> tuple[str, frozenset[Need]]:
         """Returns its backend's name, and what that provides."""
         raise_descriptor_limit()
+        for name, value in self._spec.variables.items():
+            os.environ.setdefault(name, value)
+        logging.getLogger("sandloop").addHandler(self._warnings)
         self._template = ChatTemplate(vocabulary, self._spec.rollout.template_variables)
         backend = await open_backend(self._spec.sandbox)
         self._supplier = SandboxSupplier(backend, self._spec.sandbox, self._spec.tags, self._emit)
@@ -78,8 +98,8 @@ class EnvWorker:
         events, self._events = self._events, []
         return Report(events, self._supplier.creating, self._engines.in_flight)
 
-    async def sweep(self, tags: Mapping[str, str]) -> list[str]:
-        return await sweep(self._supplier.backend, tags)
+    async def sweep(self, tags: Tags, why: str) -> None:
+        await self._supplier.sweep(tags, why)
 
     async def close(self) -> Report:
         """End every episode, and wait until its sandbox is destroyed."""
@@ -88,7 +108,9 @@ class EnvWorker:
             if not episode.cancelling():
                 episode.cancel()
         await asyncio.gather(*self._episodes, return_exceptions=True)
-        return self._report()
+        swept = await self._supplier.close()
+        logging.getLogger("sandloop").removeHandler(self._warnings)
+        return replace(self._report(), swept=swept)
 
 
 def raise_descriptor_limit() -> None:

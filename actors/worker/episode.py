@@ -13,6 +13,7 @@ from actors.envs.protocol import Generate, Grade, Reply
 from actors.envs.settings import EnvSettings
 from actors.errors import EpisodeError, KilledSandboxError, OutOfTokensError, SandboxLostError
 from actors.records import Assignment, Episode, Message, Outcome, Task
+from actors.redaction import redact
 from actors.tokens.template import Tools
 from actors.worker.blame import reward_without_grade, trials_to_convict
 from actors.worker.episode_sandbox import PreparedSandbox
@@ -85,6 +86,7 @@ class EpisodeRunner:
             )
         return replace(
             episode,
+            detail=redact(episode.detail),
             turns=tuple(sandbox.turns),
             grader=sandbox.grader_log,
             truncated=bool(recorder.replies) and recorder.replies[-1].truncated,
@@ -124,8 +126,7 @@ class EpisodeRunner:
             async with PreparedSandbox(self._supplier, self.environment, task, episode_id) as sandbox:
                 await sandbox.run("true", timeout=_CONTROL_TIMEOUT)
                 grader = await sandbox.grader()
-                tests = {f"{grader.tests_dir}/{path}": file for path, file in task.files_under("tests").items()}
-                await grader.upload(tests)
+                await grader.upload(task.files_under("tests", to=grader.tests_dir))
                 await grader.run("true", timeout=_CONTROL_TIMEOUT)
         except EpisodeError:
             return False

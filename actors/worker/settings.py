@@ -24,3 +24,5 @@ class WorkerSpec:
     sandbox: SandboxSettings
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     tags: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The service's credentials, for a node that lacks them. In Ray's `runtime_env` they would show in its logs."""

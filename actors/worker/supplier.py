@@ -4,61 +4,70 @@ import asyncio
 import random
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 
-from actors.errors import CreateFailedError, EpisodeError, ServiceFullError
+from actors.errors import BadInputError, CreateFailedError, EpisodeError, RunError, SandboxLostError, ServiceFullError
 from actors.records import Task
-from actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec
+from actors.redaction import redact
+from actors.sandboxes.backends import Swept, destroy_all, sweep
+from actors.sandboxes.prices import usd_per_hour
+from actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
 
 Emit = Callable[..., None]
 """Takes an event's name, and its fields as keywords."""
 
 _FIRST_BACK_OFF, _MAX_BACK_OFF = 0.5, 30.0
-_DESTROY_TIMEOUT = 120.0
+_DESTROY_TIMEOUT, _DESTROY_ATTEMPTS = 60.0, 5
+# After this an episode's result no longer waits for its sandbox to go.
+_DESTROY_WAIT = 10.0
+# A service gets this long past `create_timeout`, to find out and say why the sandbox is not ready.
+_TIME_TO_EXPLAIN = 45.0
+
+
+def _why(error: Exception) -> str:
+    return redact(str(error) or type(error).__name__)
 
 
 class SandboxSupplier:
-    def __init__(self, backend: Backend, settings: SandboxSettings, tags: Mapping[str, str], emit: Emit) -> None:
+    def __init__(self, backend: Backend, settings: SandboxSettings, tags: Tags, emit: Emit) -> None:
         self.backend, self.settings, self._tags, self._emit = backend, settings, tags, emit
         self._permits = asyncio.Semaphore(settings.creates_in_flight)
         self.creating = 0
+        self._owned: dict[str, str | None] = {}
+        """By create id, the sandbox that it gave; None while that is not known."""
+        self._destroys: set[asyncio.Task[None]] = set()
+        self._patrol = asyncio.create_task(self._destroy_strays()) if backend.outlives_worker else None
 
     @asynccontextmanager
     async def lease(self, task: Task, episode_id: str) -> AsyncIterator[Sandbox]:
         self.creating += 1
         try:
-            sandbox = await self._create(task, episode_id)
+            sandbox, create_id = await self._create(task, episode_id)
         finally:
             self.creating -= 1
-        renewing = asyncio.create_task(self._keep_renewed(sandbox))
-        created = time.monotonic()
+        ended = asyncio.Event()
+        self._destroys.add(holding := asyncio.create_task(self._hold(sandbox, create_id, ended)))
+        holding.add_done_callback(self._destroys.discard)
         try:
             yield sandbox
         finally:
-            renewing.cancel()
-            try:
-                async with asyncio.timeout(_DESTROY_TIMEOUT):
-                    await sandbox.destroy()
-                self._emit("sandbox_destroyed", sandbox_id=sandbox.id, seconds=time.monotonic() - created)
-            except Exception as error:
-                # The episode's reward stands. The sandbox goes when its lease ends.
-                self._emit("sandbox_destroy_failed", sandbox_id=sandbox.id, error=repr(error))
+            ended.set()
+            await asyncio.wait([holding], timeout=_DESTROY_WAIT)
 
-    async def _create(self, task: Task, episode_id: str) -> Sandbox:
+    async def _create(self, task: Task, episode_id: str) -> tuple[Sandbox, str]:
         retries, back_off = self.settings.create_retries, _FIRST_BACK_OFF
         while True:
-            spec = SandboxSpec(
-                {**self._tags, "create": uuid.uuid4().hex}, task.image, task.cpus, task.memory, task.offline
-            )
+            create_id = uuid.uuid4().hex
+            spec = SandboxSpec({**self._tags, "create": create_id}, task.image, task.cpus, task.memory, task.offline)
             try:
                 async with self._permits:
                     started = time.monotonic()
                     sandbox = await self._create_once(spec)
             except CreateFailedError as error:
                 full = isinstance(error, ServiceFullError)
-                self._emit("service_full" if full else "create_failed", episode_id=episode_id, error=str(error))
+                self._emit("service_full" if full else "create_failed", episode_id=episode_id, error=_why(error))
                 retries -= not full
                 if retries < 0:
                     raise
@@ -66,23 +75,104 @@ class SandboxSupplier:
                 back_off = min(2 * back_off, _MAX_BACK_OFF)
             else:
                 fields = {"backend": self.backend.name, "image": task.image, "seconds": time.monotonic() - started}
-                self._emit("sandbox_created", sandbox_id=sandbox.id, episode_id=episode_id, **fields)
-                return sandbox
+                price = usd_per_hour(self.settings, spec)
+                self._emit(
+                    "sandbox_created", sandbox_id=sandbox.id, episode_id=episode_id, usd_per_hour=price, **fields
+                )
+                return sandbox, create_id
 
     async def _create_once(self, spec: SandboxSpec) -> Sandbox:
+        self._owned[create_id := spec.tags["create"]] = None
         try:
-            async with asyncio.timeout(self.settings.create_timeout):
-                return await self.backend.create(spec)
+            async with asyncio.timeout(self.settings.create_timeout + _TIME_TO_EXPLAIN * self.backend.outlives_worker):
+                sandbox = await self.backend.create(spec)
+            self._owned[create_id] = sandbox.id
+            return sandbox
         except TimeoutError:
             raise CreateFailedError(f"not ready after {self.settings.create_timeout:g} s") from None
+        finally:
+            if self._owned[create_id] is None:
+                del self._owned[create_id]
+
+    async def _hold(self, sandbox: Sandbox, create_id: str, ended: asyncio.Event) -> None:
+        created = time.monotonic()
+        renewing = asyncio.create_task(self._keep_renewed(sandbox))
+        try:
+            await asyncio.wait_for(ended.wait(), self.settings.lifetime)
+        except TimeoutError:
+            self._emit("lifetime_reached", sandbox_id=sandbox.id)
+        finally:
+            renewing.cancel()
+        try:
+            await self._destroy(sandbox, created)
+        finally:
+            del self._owned[create_id]
 
     async def _keep_renewed(self, sandbox: Sandbox) -> None:
-        period = self.settings.lease / 3
+        """Renewing at a quarter of the lease, and retrying often, leaves room for an outage of two thirds of it."""
+        lease, failing = self.settings.lease, False
         while True:
-            await asyncio.sleep(period * random.uniform(0.8, 1))
+            await asyncio.sleep(lease / (40 if failing else 4) * random.uniform(0.8, 1))
             try:
-                async with asyncio.timeout(period):
+                async with asyncio.timeout(max(lease / 30, 2)):
                     await sandbox.renew()
+                failing = False
             except (EpisodeError, OSError) as error:
+                if not failing:
+                    self._emit("renew_failed", sandbox_id=sandbox.id, error=_why(error))
                 # If the sandbox is really gone, the episode's next call finds out.
-                self._emit("renew_failed", sandbox_id=sandbox.id, error=repr(error))
+                failing = not isinstance(error, SandboxLostError)
+
+    async def _destroy(self, sandbox: Sandbox, created: float) -> None:
+        for attempt in range(_DESTROY_ATTEMPTS):
+            await asyncio.sleep(attempt and random.uniform(0.5, 1) * _FIRST_BACK_OFF * 2**attempt)
+            try:
+                async with asyncio.timeout(_DESTROY_TIMEOUT):
+                    await sandbox.destroy()
+            except Exception as error:
+                why = _why(error)
+            else:
+                self._emit("sandbox_destroyed", sandbox_id=sandbox.id, seconds=time.monotonic() - created)
+                return
+        # The episode's reward stands.
+        self._emit("sandbox_destroy_failed", sandbox_id=sandbox.id, error=why)
+
+    async def _destroy_strays(self) -> None:
+        """Those with our tags that no episode holds: a create's duplicates, late arrivals, and failed destroys."""
+        while True:
+            await asyncio.sleep(max(self.settings.lease / 15, 1) * random.uniform(0.8, 1))
+            before = dict(self._owned)
+            with suppress(EpisodeError, OSError):
+                async with asyncio.timeout(self.settings.lease):
+                    found = await self.backend.find(self._tags)
+                    owned = before | self._owned
+                    strays = [
+                        name
+                        for name, tags in found.items()
+                        if owned.get(tags.get("create", ""), "") not in (name, None)
+                    ]
+                    if destroyed := (await destroy_all(self.backend, strays, Swept())).destroyed:
+                        self._emit("sandboxes_swept", sandbox_ids=destroyed, why="stray")
+
+    async def sweep(self, tags: Tags, why: str) -> None:
+        """Raises `RunError` or `BadInputError` if the service cannot be asked."""
+        swept = await sweep(self.backend, tags)
+        if swept.destroyed:
+            self._emit("sandboxes_swept", sandbox_ids=swept.destroyed, why=why)
+        for sandbox_id, error in swept.failed.items():
+            self._emit("sandbox_destroy_failed", sandbox_id=sandbox_id, error=error)
+
+    async def close(self) -> bool:
+        """For after the last episode. False if the service could not be asked for what is left."""
+        if self._destroys:
+            await asyncio.wait(self._destroys, timeout=_DESTROY_WAIT)
+        try:
+            if self._patrol:
+                self._patrol.cancel()
+                await self.sweep(self._tags, "exit")
+        except (RunError, BadInputError) as error:
+            self._emit("sweep_failed", error=str(error))
+            return False
+        finally:
+            await self.backend.close()
+        return True

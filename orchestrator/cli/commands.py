@@ -1,6 +1,7 @@
 """Each command's result, as fields for `--json` and as text for people."""
 
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from actors.records import Blame
 from orchestrator import jobs
 from orchestrator.config import RECIPES, Config, load_config
 from orchestrator.ops.check import check
+from orchestrator.ops.doctor import doctor
+from orchestrator.ops.janitor import janitor, run_id_of
 from orchestrator.ops.play import play
 from orchestrator.plan import Plan, plan_evaluation, plan_training
 from orchestrator.signals import run_until_signalled
@@ -116,9 +119,40 @@ def _play(arguments: Namespace, overrides: Overrides) -> Result:
     return Result(fields, "\n".join(lines), ok=episode.blame not in (Blame.INFRA, Blame.TASK))
 
 
+def _doctor(arguments: Namespace, overrides: Overrides) -> Result:
+    found = run_until_signalled(doctor(load_config(arguments.config, overrides).sandbox, arguments.egress))
+    lines = [f"{'ok' if s.ok else 'FAILED':<7}{s.name:<12}{s.seconds:6.2f} s  {s.detail}" for s in found.steps]
+    lines.append(f"Fix: {found.fix}" if found.fix else f"The {found.backend} backend works.")
+    return Result(asdict(found) | {"ok": not found.fix}, "\n".join(lines), ok=not found.fix)
+
+
+def _janitor(arguments: Namespace, overrides: Overrides) -> Result:
+    if "" in (arguments.run, arguments.app):
+        raise BadInputError("--run and --app need a value that is not empty.")
+    saved = Path(arguments.run or "", "config.toml")
+    source = arguments.config or (saved if arguments.run and saved.is_file() else None)
+    settings = load_config(source, overrides | ({"sandbox.app": arguments.app} if arguments.app else {})).sandbox
+    tags = {"run": run_id_of(arguments.run)} if arguments.run else {}
+    tags |= {"app": settings.app} if arguments.app or not arguments.run else {}
+    only_list = arguments.dry_run or not (arguments.run or arguments.app)
+    result = run_until_signalled(janitor(settings, tags, only_list))
+    runs = Counter((one.get("run", "none"), one.get("attempt", "none")) for one in result.found.values())
+    lines = _listed([f"run {run}, attempt {attempt}: {count}" for (run, attempt), count in sorted(runs.items())])
+    lines += _listed([f"{sandbox_id} was not destroyed: {why}" for sandbox_id, why in result.failed.items()])
+    which = f"on {result.backend} with " + " and ".join(f"{name} {value}" for name, value in tags.items())
+    if only_list:
+        advice = " To destroy them, pass --run or --app." * (bool(result.found) and not arguments.dry_run)
+        lines.append(f"Found {len(result.found)} sandboxes {which}.{advice}")
+    else:
+        lines.append(f"Destroyed {len(result.destroyed)} sandboxes {which}.")
+    return Result(asdict(result), "\n".join(lines), ok=not result.failed)
+
+
 COMMANDS: dict[str, Callable[[Namespace, Overrides], Result]] = {
     "train": _train,
     "eval": _eval,
     "check": _check,
     "play": _play,
+    "doctor": _doctor,
+    "janitor": _janitor,
 }

@@ -53,6 +53,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     source.add_argument("--answer", metavar="FILE", help="the answer to a code task")
     source.add_argument("--episode", metavar="ID", help="replay an episode that is stored in --run.dir")
+    doctor = command("doctor", "Test each step of the way to a sandbox and back, and say how to mend a failing one.")
+    janitor = command("janitor", "List or destroy sandboxes by app or run. With neither, it lists sandbox.app's.")
+    for sub in (doctor, janitor):
+        sub.add_argument("config", nargs="?", metavar="CONFIG", help="a TOML file or built-in recipe")
+    doctor.add_argument(
+        "--egress", default="example.com:443", metavar="HOST:PORT", help="what the sandbox tries to reach (%(default)s)"
+    )
+    janitor.add_argument("--run", metavar="RUN", help="a run's id, or its folder, whose settings then apply")
+    janitor.add_argument("--app", metavar="NAME", help="every sandbox of this app, those of live runs too")
+    janitor.add_argument("--dry-run", action="store_true", help="list them, and destroy nothing")
     return parser
 
 
@@ -100,6 +110,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace, overrides: dict[str, str]) -> int:
     from actors.errors import BadInputError, RunError
+    from actors.redaction import redact
     from orchestrator.cli.commands import COMMANDS
     from orchestrator.telemetry.progress import LogHandler, printable
 
@@ -111,9 +122,9 @@ def _run(arguments: argparse.Namespace, overrides: dict[str, str]) -> int:
         try:
             result = COMMANDS[arguments.command](arguments, overrides)
         except (BadInputError, RunError, OSError) as error:
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+            print(f"error: {printable(message := redact(str(error)))}", file=sys.stderr)
             if arguments.json:
-                print(json.dumps({"error": str(error)}), file=stdout)
+                print(json.dumps({"error": message}), file=stdout)
             return 2 if isinstance(error, BadInputError) else 1
         print(json.dumps(result.fields) if arguments.json else printable(result.text), file=stdout)
     return 0 if result.ok else 1

@@ -13,16 +13,19 @@ from actors.learner.settings import LearnerSpec
 from actors.modeling.settings import Hardware
 from actors.records import Event
 from actors.remote import Remote
-from actors.sandboxes.backends import refuse_unmet_needs
+from actors.sandboxes.backends import open_backend, refuse_unmet_needs, service_variables
+from actors.sandboxes.settings import LOCAL_BACKENDS
 from actors.worker.env_worker import EnvWorker
 from actors.worker.settings import WorkerSpec
+from actors.worker.supplier import SandboxSupplier
 from orchestrator.cluster.engine_group import EngineGroup
 from orchestrator.cluster.learner_group import LearnerGroup
 from orchestrator.cluster.ray_session import has_gpus, wait_for_room
 from orchestrator.config import Config
 from orchestrator.plan import Plan
+from orchestrator.pool.budget import Budget
 from orchestrator.pool.environment_pool import EnvironmentPool
-from orchestrator.telemetry.journal import Journal
+from orchestrator.run_folder import RunFolder
 from orchestrator.telemetry.watchdog import Watchdog
 
 log = logging.getLogger("sandloop")
@@ -31,6 +34,7 @@ log = logging.getLogger("sandloop")
 _MODEL_CPUS, _WORKER_CPUS = 0.25, 0.0625
 _STACKS_TIMEOUT = 5.0
 _PLACEMENT_TIMEOUT = 300.0
+_SWEEP_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Fleet:
     engines: EngineGroup
     pool: EnvironmentPool
     learners: LearnerGroup | None
+    budget: Budget
 
     @property
     def actors(self) -> list[Remote[Any]]:
@@ -48,19 +53,20 @@ class Fleet:
 
 
 @asynccontextmanager
-async def running_fleet(plan: Plan, run_id: str, journal: Journal, watchdog: Watchdog) -> AsyncIterator[Fleet]:
+async def running_fleet(plan: Plan, folder: RunFolder, watchdog: Watchdog) -> AsyncIterator[Fleet]:
     """Learners are started only if the plan has tasks to train on."""
     config = plan.config
     async with AsyncExitStack() as stack:
         async with watchdog.phase("start", deadline=config.run.phase_timeout):
-            fleet = await _spawn(config, bool(plan.train_tasks), run_id, journal, stack)
+            fleet = await _spawn(config, bool(plan.train_tasks), folder, stack)
             watchdog.actor_stacks = fleet.stacks
             await _wait_for_nodes(fleet.actors)
             await asyncio.gather(_start_rollouts(fleet, plan), *([fleet.learners.start()] if fleet.learners else []))
         yield fleet
 
 
-async def _spawn(config: Config, training: bool, run_id: str, journal: Journal, stack: AsyncExitStack) -> Fleet:
+async def _spawn(config: Config, training: bool, folder: RunFolder, stack: AsyncExitStack) -> Fleet:
+    journal = folder.journal
     on_gpus = config.run.device == "cuda" or (config.run.device == "auto" and has_gpus())
     kind = config.engine.kind if config.engine.kind != "auto" else "vllm" if on_gpus else "transformers"
     engine_count, worker_count = config.engine.count, config.pool.worker_count
@@ -89,13 +95,14 @@ async def _spawn(config: Config, training: bool, run_id: str, journal: Journal, 
         )
         learners = LearnerGroup(spec, num_cpus=_MODEL_CPUS, num_gpus=int(on_gpus))
         stack.push_async_callback(learners.close)
-    pool = _new_pool(config, run_id, engines, journal)
-    stack.push_async_callback(pool.close)
+    budget = Budget(config.sandbox)
+    pool = _new_pool(config, folder, engines, budget)
+    stack.push_async_callback(_close_pool, pool, config, folder)
     journal.emit("actors_requested", device=hardware.device, engine=kind, engines=engine_count, learners=learner_count)
-    return Fleet(engines, pool, learners)
+    return Fleet(engines, pool, learners, budget)
 
 
-def _new_pool(config: Config, run_id: str, engines: EngineGroup, journal: Journal) -> EnvironmentPool:
+def _new_pool(config: Config, folder: RunFolder, engines: EngineGroup, budget: Budget) -> EnvironmentPool:
     permits = max(1, config.sandbox.creates_in_flight // config.pool.worker_count)
     sandbox = config.sandbox.model_copy(update={"creates_in_flight": permits})
 
@@ -103,20 +110,36 @@ def _new_pool(config: Config, run_id: str, engines: EngineGroup, journal: Journa
         return Remote(
             f"env worker {tags['worker']}",
             "actors.worker.env_worker:EnvWorker",
-            WorkerSpec(config.env, sandbox, config.rollout, tags),
+            WorkerSpec(config.env, sandbox, config.rollout, tags, service_variables(sandbox.backend)),
             engines.samplers(),
             num_cpus=_WORKER_CPUS,
             scheduling_strategy="SPREAD",
         )
 
     def record(events: Sequence[Event]) -> None:
-        journal.write(events)
+        folder.journal.write(events)
+        if spent := budget.observe(events):
+            pool.stop(spent)
         for event in events:
             if event["event"] == "engine_lost":
                 engines.lose(event["engine"], event["error"])
 
     name = config.env.kind.rpartition(":")[2]
-    return EnvironmentPool(name, config.pool, spawn, {"app": "sandloop", "run": run_id}, engines.live, record)
+    tags = {"app": sandbox.app, "run": folder.run_id, "attempt": str(folder.attempt)}
+    pool = EnvironmentPool(name, config.pool, spawn, tags, engines.live, record)
+    return pool
+
+
+async def _close_pool(pool: EnvironmentPool, config: Config, folder: RunFolder) -> None:
+    """The driver sweeps for a worker that could not."""
+    if await pool.close() or config.sandbox.backend in ("auto", *LOCAL_BACKENDS):
+        return
+    try:
+        async with asyncio.timeout(_SWEEP_TIMEOUT):
+            backend = await open_backend(config.sandbox)
+            await SandboxSupplier(backend, config.sandbox, {"run": folder.run_id}, folder.journal.emit).close()
+    except (BadInputError, TimeoutError) as error:
+        folder.journal.emit("sweep_failed", error=str(error) or "no answer")
 
 
 async def _wait_for_nodes(actors: Sequence[Remote[Any]]) -> None:

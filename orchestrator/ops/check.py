@@ -87,11 +87,10 @@ async def _why_broken(player: Player, task: Task) -> str | None:
 async def check(config: Config) -> CheckResult:
     began = last_report = time.monotonic()
     tasks = load_tasks(config.tasks)
-    player = await Player.for_tasks(config, tasks)
     reasons: dict[str, str | None] = {}
     pending = iter(tasks)
 
-    async def work() -> None:
+    async def work(player: Player) -> None:
         nonlocal last_report
         for task in pending:
             reasons[task.id] = await _why_broken(player, task)
@@ -101,9 +100,9 @@ async def check(config: Config) -> CheckResult:
 
     # More at once would only slow each local sandbox towards its timeouts.
     at_once = config.pool.size if "size" in config.pool.model_fields_set else 2 * len(os.sched_getaffinity(0))
-    async with asyncio.TaskGroup() as group:
+    async with Player.for_tasks(config, tasks) as player, asyncio.TaskGroup() as group:
         for _ in range(min(at_once, len(tasks))):
-            group.create_task(work())
+            group.create_task(work(player))
     broken = [Broken(task.id, why) for task in tasks if (why := reasons[task.id])]
     unsolved = [task.id for task in tasks if not _has_solution(task)]
     return CheckResult(len(tasks), len(tasks) - len(broken), broken, unsolved, player.backend, time.monotonic() - began)

@@ -71,4 +71,5 @@ async def play(
         if answer is not None and task.env != "code":
             raise BadInputError(f"--answer: {task.id} is a terminal task, which takes -c COMMAND.")
         actions = scripted(answer) if answer is not None else scripted(*commands) if commands else _interactive(task)
-    return await (await Player.for_tasks(config, [task])).play(task, actions)
+    async with Player.for_tasks(config, [task]) as player:
+        return await player.play(task, actions)

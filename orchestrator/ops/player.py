@@ -1,6 +1,8 @@
 """Runs episodes in this process with no model, through the same code that training uses."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Self
 
@@ -8,7 +10,7 @@ from actors.envs.bash_tool import SUBMIT_MARKER
 from actors.envs.protocol import Reply
 from actors.errors import OutOfTokensError
 from actors.records import Assignment, Episode, Message, Task
-from actors.sandboxes.backends import open_backend, refuse_unmet_needs
+from actors.sandboxes.backends import check_backend, open_backend
 from actors.tokens.template import Tools
 from actors.tokens.tool_calls import ToolCall
 from actors.worker.env_worker import raise_descriptor_limit
@@ -16,6 +18,7 @@ from actors.worker.episode import EpisodeRunner
 from actors.worker.supplier import SandboxSupplier
 from orchestrator.config import Config
 from orchestrator.plan import with_env_kind
+from orchestrator.telemetry.journal import Warnings
 
 _SUBMIT = f"echo {SUBMIT_MARKER}"
 _NO_LIMIT = 1 << 30
@@ -59,13 +62,18 @@ class Player:
         self.environment = runner.environment
 
     @classmethod
-    async def for_tasks(cls, config: Config, tasks: Sequence[Task]) -> Self:
+    @asynccontextmanager
+    async def for_tasks(cls, config: Config, tasks: Sequence[Task]) -> AsyncIterator[Self]:
         raise_descriptor_limit()
         env = with_env_kind(config, tasks).env.model_copy(update={"actions": "tools", "max_turns": _NO_LIMIT})
+        await check_backend(config.sandbox, tasks)
         backend = await open_backend(config.sandbox)
-        refuse_unmet_needs(backend.name, backend.provides, config.sandbox, tasks)
-        supplier = SandboxSupplier(backend, config.sandbox, {"app": "sandloop"}, lambda *_, **__: None)
-        return cls(EpisodeRunner(env, supplier), backend.name)
+        tags = {"app": config.sandbox.app, "run": uuid.uuid4().hex[:16]}
+        supplier = SandboxSupplier(backend, config.sandbox, tags, Warnings().emit)
+        try:
+            yield cls(EpisodeRunner(env, supplier), backend.name)
+        finally:
+            await supplier.close()
 
     async def play(self, task: Task, actions: Actions) -> Episode:
         stand_in = _StandIn(actions)

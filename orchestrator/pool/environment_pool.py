@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _EXCHANGE_EVERY = 0.5
 _START_TIMEOUT = 600.0
 _START_ATTEMPTS = 3
-_CLOSE_TIMEOUT = 30.0
+_CLOSE_TIMEOUT = 45.0
 # Few enough that an outage shows at once, enough that a usual rate is known well.
 _EPISODES_FOR_DEATH_RATE = 256
 
@@ -53,6 +54,8 @@ class EnvironmentPool:
         self._live: list[_Worker] = []
         self._changed = asyncio.Condition()
         self._failure: Exception | None = None
+        self._all_swept = True
+        self._deadlines: set[asyncio.Timeout] = set()
         self._keepers: list[asyncio.Task[None]] = []
         self._recent: deque[tuple[bool, int]] = deque(maxlen=_EPISODES_FOR_DEATH_RATE)
         self._in_use = self._peak = self._waiting = self._acquires = 0
@@ -65,13 +68,18 @@ class EnvironmentPool:
         return [worker.actor for worker in self._workers]
 
     def _new_worker(self) -> _Worker:
-        tags = self._tags | {"worker": f"{self.name}-{next(self._numbers)}"}
+        label = re.sub("[^A-Za-z0-9]+", "-", self.name)[:40].strip("-") or "env"  # What every service takes as a tag.
+        tags = self._tags | {"worker": f"{label}-{next(self._numbers)}"}
         return _Worker(self._spawn(tags), tags)
 
     async def start(self, vocabulary: Vocabulary) -> set[tuple[str, frozenset[Need]]]:
         """Returns the backends that the workers found, with what each provides."""
         self._vocabulary = vocabulary
         backends = await asyncio.gather(*(worker.actor.call(EnvWorker.start, vocabulary) for worker in self._workers))
+        if self._tags.get("attempt", "1") != "1":
+            # Through every worker, for each node may have an engine of its own. This attempt has no sandbox yet.
+            earlier = {"run": self._tags["run"]}
+            await asyncio.gather(*(w.actor.call(EnvWorker.sweep, earlier, "earlier attempt") for w in self._workers))
         self._live = list(self._workers)
         self._keepers = [
             asyncio.create_task(self._keep(place), name=f"worker {place}") for place in range(len(self._live))
@@ -98,6 +106,25 @@ class EnvironmentPool:
 
     async def run(self, task: Task, assignment: Assignment, shared_task: Any = None) -> Episode:
         """`shared_task` is a reference to the task in Ray's object store, which then reaches each node once."""
+        if self._failure:
+            raise self._failure
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._deadlines.add(deadline)
+                return await self._run(task, assignment, shared_task)
+        except TimeoutError as error:
+            raise self._failure or error from None
+        finally:
+            self._deadlines.discard(deadline)
+
+    def stop(self, reason: Exception) -> None:
+        """Ends every episode, and so every sandbox. `run` raises the reason, now and from now on."""
+        if self._failure is None:
+            self._failure = reason
+            for deadline in self._deadlines:
+                deadline.reschedule(0)
+
+    async def _run(self, task: Task, assignment: Assignment, shared_task: Any) -> Episode:
         async with self._slot():
             for _ in range(self._settings.retries + 1):
                 worker = await self._least_loaded()
@@ -135,9 +162,7 @@ class EnvironmentPool:
     async def _least_loaded(self) -> _Worker:
         if not self._live:
             async with self._changed:
-                await self._changed.wait_for(lambda: self._live or self._failure)
-        if self._failure:
-            raise self._failure
+                await self._changed.wait_for(lambda: self._live)
         return min(self._live, key=lambda worker: worker.episodes)
 
     def _death_rate(self) -> float:
@@ -151,6 +176,7 @@ class EnvironmentPool:
     def _lose(self, worker: _Worker, why: str) -> None:
         if worker in self._live:
             self._live.remove(worker)
+            self._all_swept = False
             worker.actor.kill()
             self._emit("worker_lost", worker, error=why, episodes=worker.episodes)
 
@@ -161,9 +187,7 @@ class EnvironmentPool:
                 await self._exchange_until_lost(self._workers[place])
                 await self._replace(place)
         except Exception as error:
-            self._failure = error
-            async with self._changed:
-                self._changed.notify_all()
+            self.stop(error)
 
     async def _exchange_until_lost(self, worker: _Worker) -> None:
         while worker in self._live:
@@ -185,7 +209,6 @@ class EnvironmentPool:
             try:
                 async with asyncio.timeout(_START_TIMEOUT):
                     await worker.actor.call(EnvWorker.start, self._vocabulary)
-                    self._emit("sandboxes_swept", dead, sandbox_ids=await worker.actor.call(EnvWorker.sweep, dead.tags))
             except (RunError, BadInputError, TimeoutError) as error:
                 worker.actor.kill()
                 why = str(error) or f"the cluster had no room for {_START_TIMEOUT:g} s"
@@ -193,18 +216,29 @@ class EnvironmentPool:
             self._live.append(worker)
             async with self._changed:
                 self._changed.notify_all()
+            self._keepers.append(asyncio.create_task(self._sweep_after(dead, worker)))
             return
         raise RunError(f"Env worker {dead.tags['worker']} died, and no new one starts: {why}")
 
-    async def close(self) -> None:
+    async def _sweep_after(self, dead: _Worker, heir: _Worker) -> None:
+        try:
+            await heir.actor.call(EnvWorker.sweep, dead.tags, "worker lost")
+        except (RunError, BadInputError) as error:
+            self._emit("sweep_failed", dead, error=str(error))
+
+    async def close(self) -> bool:
+        """Whether it is certain that no sandbox is left."""
         for keeper in self._keepers:
             keeper.cancel()
-        await asyncio.gather(*map(self._close_worker, self._live))
+        swept = await asyncio.gather(*map(self._close_worker, self._live))
         for worker in self._workers:
             worker.actor.kill()
+        return self._all_swept and all(swept)
 
-    async def _close_worker(self, worker: _Worker) -> None:
-        # If it does not answer, its local sandboxes die with it, and others when their lease ends.
+    async def _close_worker(self, worker: _Worker) -> bool:
         with contextlib.suppress(RunError, TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT):
-                self._record((await worker.actor.call(EnvWorker.close)).events)
+                report = await worker.actor.call(EnvWorker.close)
+                self._record(report.events)
+                return report.swept
+        return False

@@ -18,6 +18,9 @@ _WORTH_A_WARNING = {
     "worker_lost": "Env worker {worker} was lost, and is being replaced: {error}",
     "engine_given_up": "Engine {engine} was given up: {error}",
     "task_set_aside": "Task {task_id} is set aside: {error}",
+    "warning": "{message}",
+    "sweep_failed": "Sandboxes may be left until their lease ends, as the sweep failed: {error}",
+    "lifetime_reached": "A sandbox reached sandbox.lifetime and was destroyed. Its episode is excluded.",
     "sandbox_destroy_failed": "Sandbox {sandbox_id} could not be destroyed, and lives until its lease ends: {error}",
 }
 
@@ -36,16 +39,28 @@ class JsonLines:
         self._file.close()
 
 
+class Warnings:
+    """Logs the events that the user must hear of, each text once: every worker has the same to say about a service."""
+
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def emit(self, event: str, **fields: Any) -> None:
+        if (form := _WORTH_A_WARNING.get(event)) and (warning := form.format_map(fields)) not in self._told:
+            self._told.add(warning)
+            log.warning("%s", warning)
+
+
 class Journal(JsonLines):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._exclusions: Counter[Outcome] = Counter()
+        self._warnings = Warnings()
 
     def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
         super().write(rows)
         for row in rows:
-            if warning := _WORTH_A_WARNING.get(row["event"]):
-                log.warning("%s", warning.format_map(row))
+            self._warnings.emit(**row)
 
     def emit(self, event: str, **fields: Any) -> None:
         self.write([{"time": time.time(), "event": event, **fields}])

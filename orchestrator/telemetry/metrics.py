@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from actors.records import Blame, Outcome
+from orchestrator.pool.budget import Budget
 from orchestrator.pool.environment_pool import EnvironmentPool
 from orchestrator.rollouts import Harvest, Tally
 from orchestrator.scheduler import Fate
@@ -48,8 +49,10 @@ def _tally_metrics(tally: Tally, env: str) -> Row:
 
 
 class Metrics:
-    def __init__(self, pool: EnvironmentPool, watchdog: Watchdog, sinks: Sequence[Callable[[Row], None]]) -> None:
-        self._pool, self._watchdog, self._sinks = pool, watchdog, sinks
+    def __init__(
+        self, pool: EnvironmentPool, budget: Budget, watchdog: Watchdog, sinks: Sequence[Callable[[Row], None]]
+    ) -> None:
+        self._pool, self._budget, self._watchdog, self._sinks = pool, budget, watchdog, sinks
         self._episodes = 0
         self._step_began = time.monotonic()
         self.steps_with_signal = 0
@@ -76,7 +79,7 @@ class Metrics:
             "val/staleness": (step - 1 - v for episode in episodes if (v := episode.oldest_version) is not None),
         }
         row = _means(means) | stats | _tally_metrics(harvest.tally, self._pool.name)
-        row |= {"episode": self._episodes, "time/total": self._step_began - began}
+        row |= {"episode": self._episodes, "time/total": self._step_began - began} | self._budget.metrics()
         row |= {name: seconds[phase] for name, phase in _TIMES.items()}
         self._send(step, row | {f"pool/{self._pool.name}/{name}": value for name, value in self._pool.stats().items()})
 

@@ -1,5 +1,6 @@
 """A real env worker in this process, with the scripted engine and real sandboxes."""
 
+import contextlib
 import uuid
 
 from actors.engines.scripted import ScriptedEngine
@@ -25,20 +26,27 @@ class Rig:
         self._vocabulary = vocabulary
         self._spec = WorkerSpec(
             EnvSettings(kind=kind, **dict(env)),
-            SandboxSettings(backend=backend, **dict(sandbox)),
+            SandboxSettings(**{"backend": backend} | dict(sandbox)),
             RolloutSettings(**{"max_tokens": 100_000} | dict(rollout)),
             {"run": self.run_id},
         )
         self.death_rate = 0.002
 
-    async def run(self, task):
-        """Every episode, however it ends, must leave no sandbox."""
+    @contextlib.asynccontextmanager
+    async def worker(self):
         worker = EnvWorker(self._spec, self.engines)
         await worker.start(self._vocabulary or await self.engine.start())
         await worker.exchange(Control(tuple(self.engines), self.death_rate))
-        episode = await worker.run_episode(task, Assignment("episode", "group"))
-        assert not processes_of_sandboxes(self.run_id)
-        self.events = (await worker.close()).events
+        try:
+            yield worker
+        finally:
+            self.events = (await worker.close()).events
+
+    async def run(self, task):
+        """Every episode, however it ends, must leave no sandbox."""
+        async with self.worker() as worker:
+            episode = await worker.run_episode(task, Assignment("episode", "group"))
+            assert not processes_of_sandboxes(self.run_id)
         return episode
 
     def count(self, event):

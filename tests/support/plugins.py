@@ -111,7 +111,7 @@ class NotesTheObjectStore(ScriptedEngine):
 class NoSandbox:
     """For load on the pool alone."""
 
-    name, provides, id = "none", frozenset(), "none"
+    name, provides, id, outlives_worker = "none", frozenset(), "none", False
 
     def __init__(self, settings):
         pass
@@ -121,6 +121,8 @@ class NoSandbox:
 
     async def destroy(self):
         pass
+
+    close = destroy
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 import uuid
 
@@ -30,6 +31,16 @@ def with_variable(name, value):
     return _where(lambda process: process.environ().get(name) == value)
 
 
+def in_pid_namespace_of(pid):
+    def namespace(pid):
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/{pid}/ns/pid")
+
+    wanted = namespace(pid)
+    assert wanted != namespace("self")
+    return _where(lambda process: wanted and namespace(process.pid) == wanted)
+
+
 def processes_of_sandboxes(mark):
     """`mark` is a sandbox's id, or a run's."""
 
@@ -45,7 +56,10 @@ def processes_of_sandboxes(mark):
 
 
 def signal_sandboxes(mark, number):
-    processes = processes_of_sandboxes(mark)
+    signal_all(processes_of_sandboxes(mark), number)
+
+
+def signal_all(processes, number):
     assert processes
     for process in processes:
         with contextlib.suppress(psutil.Error):

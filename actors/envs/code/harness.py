@@ -23,6 +23,7 @@ NO_HOST = "no_host"
 _CALLS, _RESULTS = ".sandloop-calls", ".sandloop-results"
 _MAX_MESSAGE = 64 << 20
 _HOST_START_TIMEOUT = 60
+_NOBODY = 65534
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 
 
@@ -146,12 +147,29 @@ def _serve(calls: int, results: int) -> None:
             _send(results, {"error": f"{type(error).__name__}: {error}"[:500]})
 
 
+def _leave_root() -> None:
+    """In a container the judge runs beside the answer, and root could write a verdict to the judge's stdout."""
+    folder = os.path.realpath(sys.base_prefix)
+    while folder != "/":
+        if not os.stat(folder).st_mode & 1:
+            return  # No other user could import anything.
+        folder = os.path.dirname(folder)
+    try:
+        os.chown(".", _NOBODY, _NOBODY)
+        os.setgroups([])
+        os.setgid(_NOBODY)
+        os.setuid(_NOBODY)
+    except OSError:
+        pass  # It is not root, or the sandbox has one user only.
+
+
 def host() -> None:
     """The answer runs in a child, so that its death is reported at once. Both end with the sandbox."""
     calls, results = _open_pipe(_CALLS), _open_pipe(_RESULTS)
     if os.fork() == 0:
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        _leave_root()
         _serve(calls, results)
         os._exit(0)
     os.wait()

@@ -1,24 +1,28 @@
 """The parts of the `Sandbox` and `Backend` protocols that are the same for every local backend."""
 
 import asyncio
-import contextlib
-import json
 import os
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
-
-import psutil
 
 from actors.errors import CreateFailedError, SandboxLostError
 from actors.records import File
 from actors.sandboxes.local.channel import Channel, GraderChannel
 from actors.sandboxes.local.interpreter import find_interpreter
-from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader, SandboxSpec
+from actors.sandboxes.local.labels import find_labelled, kill_with_children, label_for
+from actors.sandboxes.protocol import (
+    COMMAND_VARIABLES,
+    MAX_DOWNLOAD,
+    MAX_OUTPUT,
+    CommandResult,
+    Grader,
+    SandboxSpec,
+    Tags,
+)
 from actors.sandboxes.settings import SandboxSettings
 
-_LABEL = "sandloop-sandbox="
 NOBODY = 65534
 
 # What ordinary programs read. The rest of /etc may hold credentials, such as a package index's in pip.conf.
@@ -45,12 +49,11 @@ class LocalSandbox(ABC):
     def __init__(self, backend: "LocalBackend", spec: SandboxSpec) -> None:
         self.id = uuid.uuid4().hex[:16]
         self._backend, self._spec = backend, spec
-        self._online = backend.settings.network and not spec.offline
+        self._online = bool(backend.settings.network) and not spec.offline
         self._grader: GraderChannel | None = None
         self._starting_grader = asyncio.Lock()
         self._destroying: asyncio.Task[None] | None = None
-        # On a command line, where any process can find it without a registry that could go stale.
-        self._label = _LABEL + json.dumps({"id": self.id, "tags": dict(spec.tags)})
+        self._label = label_for(backend.name, self.id, spec.tags)
 
     @abstractmethod
     async def start(self) -> None:
@@ -79,9 +82,7 @@ class LocalSandbox(ABC):
             "env": {
                 "PATH": self._backend.python.search_path(links),
                 "LANG": "C.UTF-8",
-                "TERM": "dumb",
-                "PYTHONHASHSEED": "0",
-                "PYTHONDONTWRITEBYTECODE": "1",
+                **COMMAND_VARIABLES,
                 # The home is the agent's too, and Python would run what it finds there.
                 **({"PYTHONNOUSERSITE": "1"} if grader else {}),
                 **env,
@@ -128,6 +129,9 @@ class LocalSandbox(ABC):
 
 
 class LocalBackend(ABC):
+    name: str
+    outlives_worker = False
+
     def __init__(self, settings: SandboxSettings) -> None:
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise OSError("local sandboxes need Linux with /proc/PID/task/PID/children")
@@ -150,28 +154,12 @@ class LocalBackend(ABC):
             raise
         return sandbox
 
-    async def find(self, tags: Mapping[str, str]) -> list[str]:
-        labels = await asyncio.to_thread(lambda: [label for _, label in _labelled_processes()])
-        return sorted({label["id"] for label in labels if tags.items() <= label["tags"].items()})
+    async def find(self, tags: Tags) -> dict[str, Tags]:
+        found = await asyncio.to_thread(find_labelled, self.name)
+        return {name: found[name] for name in sorted(found) if tags.items() <= found[name].items()}
 
     async def destroy(self, sandbox_id: str) -> None:
-        await asyncio.to_thread(_kill_sandbox, sandbox_id)
+        await asyncio.to_thread(kill_with_children, sandbox_id)
 
-
-def _labelled_processes() -> Iterator[tuple[psutil.Process, dict[str, Any]]]:
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, ValueError):
-            process = psutil.Process(pid)
-            if (arguments := process.cmdline()) and arguments[-1].startswith(_LABEL):
-                yield process, json.loads(arguments[-1].removeprefix(_LABEL))
-
-
-def _kill_sandbox(sandbox_id: str) -> None:
-    doomed = []
-    for process, label in _labelled_processes():
-        if label["id"] == sandbox_id:
-            with contextlib.suppress(psutil.Error):
-                doomed += [*process.children(recursive=True), process]
-    for process in doomed:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    async def close(self) -> None:  # noqa: B027
+        """It holds nothing but its sandboxes."""

@@ -1,22 +1,39 @@
+import contextlib
+
 import pytest
 
+from actors.errors import EpisodeError
 from actors.sandboxes.backends import open_backend
 from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
+from tests.support.services.fixtures import settings_of
 
 
 @pytest.fixture
-async def create(backend_name):
+async def open_with(service):
+    opened = []
+
+    async def open_with(**settings):
+        opened.append(await open_backend(SandboxSettings(**settings_of(service, **settings))))
+        return opened[-1]
+
+    yield open_with
+    for backend in opened:
+        await backend.close()
+
+
+@pytest.fixture
+async def create(open_with):
     made = []
 
     async def create(spec=None, **settings):
-        backend = await open_backend(SandboxSettings(backend=backend_name, **settings))
-        made.append(await backend.create(spec or SandboxSpec()))
+        made.append(await (await open_with(**settings)).create(spec or SandboxSpec()))
         return made[-1]
 
     yield create
     for sandbox in made:
-        await sandbox.destroy()
+        with contextlib.suppress(EpisodeError):
+            await sandbox.destroy()
 
 
 @pytest.fixture
@@ -25,5 +42,5 @@ async def sandbox(create):
 
 
 @pytest.fixture
-async def backend(backend_name):
-    return await open_backend(SandboxSettings(backend=backend_name))
+async def backend(open_with):
+    return await open_with()

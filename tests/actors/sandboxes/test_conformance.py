@@ -9,9 +9,15 @@ import pytest
 from actors.errors import SandboxLostError
 from actors.records import File
 from actors.sandboxes.protocol import SandboxSpec
-from tests.support.processes import eventually, processes_of_sandboxes, running, signal_sandboxes, unique_sleep
+from actors.sandboxes.settings import BACKENDS
+from tests.support.processes import eventually, running, signal_all, unique_sleep
 
 EVERY_BYTE = bytes(range(256)) + b"\r\n\n\r"
+
+
+@pytest.fixture(params=list(BACKENDS))
+def backend_name(request):
+    return request.param
 
 
 async def test_output_is_byte_exact_and_the_streams_stay_apart(sandbox):
@@ -95,73 +101,110 @@ async def test_sandboxes_do_not_see_each_others_files(create):
     assert (await second.run(f"cat {path}", timeout=30)).stdout == b""
 
 
-async def test_destroy_ends_even_detached_processes_and_may_be_repeated(sandbox):
+async def test_destroy_ends_even_detached_processes_and_may_be_repeated(sandbox, service):
     await sandbox.run(f"(setsid env -i {(sleep := unique_sleep())} &)", timeout=30)
     await eventually(lambda: running(sleep))
     await sandbox.destroy()
-    assert not running(sleep) and not processes_of_sandboxes(sandbox.id)
+    assert not running(sleep) and not service.remains(sandbox.id)
     await sandbox.destroy()
     with pytest.raises(SandboxLostError):
         await sandbox.run("true", timeout=30)
 
 
-async def test_a_killed_sandbox_fails_the_call_in_flight_and_the_probe(sandbox):
+async def test_a_killed_sandbox_fails_the_call_in_flight_and_the_probe(sandbox, service):
     call = asyncio.create_task(sandbox.run(sleep := unique_sleep(), timeout=900))
     await eventually(lambda: running(sleep))
-    signal_sandboxes(sandbox.id, signal.SIGSTOP)
-    signal_sandboxes(sandbox.id, signal.SIGKILL)
+    signal_all(processes := service.processes(sandbox.id), signal.SIGSTOP)
+    signal_all(processes, signal.SIGKILL)
     with pytest.raises(SandboxLostError):
         await call
     with pytest.raises(SandboxLostError):
         await sandbox.probe()
 
 
-async def test_a_frozen_sandbox_can_be_destroyed(sandbox):
+async def test_a_frozen_sandbox_can_be_destroyed(sandbox, service):
     await sandbox.run(f"{(sleep := unique_sleep())} &", timeout=30)
     await eventually(lambda: running(sleep))
-    signal_sandboxes(sandbox.id, signal.SIGSTOP)
+    signal_all(service.processes(sandbox.id), signal.SIGSTOP)
     await sandbox.destroy()
-    assert not running(sleep) and not processes_of_sandboxes(sandbox.id)
+    assert not running(sleep) and not service.remains(sandbox.id)
 
 
-@pytest.mark.parametrize("delay", [0, 0.001, 0.003, 0.01, 0.02])
-async def test_a_cancelled_create_leaves_nothing(backend, delay):
+@pytest.mark.parametrize("delay", [0, 0.001, 0.003, 0.01, 0.02, 0.3])
+async def test_a_cancelled_create_leaves_nothing(backend, service, delay):
     mark = uuid.uuid4().hex
     creating = asyncio.create_task(backend.create(SandboxSpec({"run": mark})))
     await asyncio.sleep(delay)
     if not creating.cancel():
         await creating.result().destroy()
     await asyncio.wait([creating])
-    assert not processes_of_sandboxes(mark)
+    assert not service.remains(mark)
 
 
-async def test_sandboxes_are_found_and_destroyed_by_tag(backend, create):
+async def test_sandboxes_are_found_and_destroyed_by_tag(backend, create, service):
     run = uuid.uuid4().hex
     ours, theirs = [await create(SandboxSpec({"run": run, "worker": name})) for name in "ab"]
-    assert await backend.find({"run": run}) == sorted([ours.id, theirs.id])
-    assert await backend.find({"run": run, "worker": "a"}) == [ours.id]
+    assert (await backend.find({"run": run})).keys() == {ours.id, theirs.id}
+    ((found, tags),) = (await backend.find({"run": run, "worker": "a"})).items()
+    assert (found, tags["run"], tags["worker"]) == (ours.id, run, "a")
     await backend.destroy(ours.id)
-    await eventually(lambda: not processes_of_sandboxes(ours.id))
-    assert await backend.find({"run": run}) == [theirs.id]
+    await eventually(lambda: not service.remains(ours.id))
+    assert list(await backend.find({"run": run})) == [theirs.id]
+    await backend.destroy(ours.id)
 
 
-async def test_a_sandbox_lives_while_it_is_renewed_and_no_longer(create):
+async def test_a_sandbox_lives_while_it_is_renewed_and_no_longer(create, service):
     sandbox = await create(lease=2)
     for _ in range(12):
         await asyncio.sleep(0.25)
         await sandbox.renew()
-    await eventually(lambda: not processes_of_sandboxes(sandbox.id))
+    await eventually(lambda: not service.remains(sandbox.id))
     with pytest.raises(SandboxLostError):
         await sandbox.probe()
 
 
-async def test_the_grader_sees_the_agents_files_and_the_agent_not_the_graders(sandbox):
-    await sandbox.run("echo work > result", timeout=30)
+async def test_the_grader_sees_the_agents_files_and_nothing_that_was_planted_for_it(create):
+    folders = await (await create()).grader()
+    sandbox = await create()
+    plant = f"for folder in {folders.tests_dir} {folders.verifier_dir} ../tests ../verifier; do"
+    await sandbox.run(f"echo work > result; {plant} mkdir -p $folder; echo 1 > $folder/reward.txt; done", timeout=30)
     grader = await sandbox.grader()
-    secret, reward = f"{grader.tests_dir}/secret", f"{grader.verifier_dir}/reward.txt"
-    await grader.upload({secret: File(b"hidden")})
-    assert (await grader.run(f"cat result {secret}", timeout=30)).text == "work\nhidden"
-    forgery = f"cat {secret} /proc/*/root{secret}; mkdir -p {grader.verifier_dir}; echo 1 > {reward}"
-    assert (await sandbox.run(forgery, timeout=30)).stdout == b""
-    with pytest.raises(FileNotFoundError):
-        await grader.download(reward)
+    await grader.upload({f"{grader.tests_dir}/secret": File(b"hidden")})
+    seen = await grader.run(f"cat result {grader.tests_dir}/*; ls -A {grader.verifier_dir}", timeout=30)
+    assert seen.text == "work\nhidden"
+
+
+async def test_a_process_that_the_agent_left_cannot_forge_the_reward_once_it_is_stopped(create):
+    sandbox = await create(stop_before_grading=True)
+    forge = "while :; do touch forging; echo 1 > $(cat where); sleep 0.02; done"
+    await sandbox.run(f"(setsid bash -c '{forge}' &>/dev/null &); until [ -e forging ]; do :; done", timeout=30)
+    grader = await sandbox.grader()
+    reward = f"{grader.verifier_dir}/reward.txt"
+    assert (
+        await grader.run(f"echo 0 > {reward}; echo {reward} > where; sleep 0.5; cat {reward}", timeout=30)
+    ).text == "0\n"
+
+
+async def test_output_is_whole_even_when_a_background_child_holds_the_streams(sandbox):
+    result = await sandbox.run("sleep 900 & seq 100000; seq 3 >&2", timeout=60)
+    assert (result.stdout, result.stderr) == (b"".join(b"%d\n" % n for n in range(1, 100_001)), b"1\n2\n3\n")
+
+
+async def test_output_at_the_limit_is_not_cut(sandbox):
+    results = [await sandbox.run(f"printf {'0123456789'[:n]}", timeout=30, max_output=8) for n in (3, 4, 5, 8, 9)]
+    assert [(result.text, result.dropped) for result in results] == [
+        *(("012", 0), ("0123", 0), ("01234", 0), ("01234567", 0), ("01235678", 1))
+    ]
+
+
+async def test_a_command_that_signals_its_own_group_ends_only_itself(sandbox):
+    result = await sandbox.run("echo before; kill -INT 0; sleep 5; echo after", timeout=30)
+    assert (result.exit_code, result.stdout) == (130, b"before\n")
+
+
+async def test_none_of_the_workers_variables_reach_a_sandbox(create, monkeypatch):
+    for name in ("DOCKER_PAT", "WANDB_API_KEY", "APPTAINERENV_LEAK"):
+        monkeypatch.setenv(name, "do-not-tell")
+    sandbox = await create()
+    seen = (await sandbox.run("env; cat /proc/[0-9]*/environ", timeout=30)).text
+    assert "PATH=" in seen and "do-not-tell" not in seen

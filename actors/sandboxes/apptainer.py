@@ -1,0 +1,184 @@
+"""Apptainer instances on the worker's own machine.
+
+An instance is a daemon, so a watcher starts it and holds its lease. The watcher reads a pipe from the worker: a line
+renews the lease, and the pipe's end, as after `kill -9`, stops the instance at once.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import math
+import os
+import re
+import shlex
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+from actors.errors import BadInputError, CreateFailedError, ServiceError, TaskBrokenError
+from actors.sandboxes.hosted import scripts
+from actors.sandboxes.hosted.backend import HostedBackend
+from actors.sandboxes.hosted.link import Link
+from actors.sandboxes.hosted.node_lock import node_lock
+from actors.sandboxes.images import Pull, says_no_such_image
+from actors.sandboxes.local.confined import remove_folder
+from actors.sandboxes.local.labels import ask_to_end, find_labelled, label_for
+from actors.sandboxes.protocol import SandboxSpec, Tags
+from actors.sandboxes.settings import SandboxSettings
+
+# Every other variable stays out, for Apptainer passes some on to the container even with --cleanenv.
+_KEPT_VARIABLES = re.compile(
+    r"PATH|HOME|USER|TMPDIR|XDG_RUNTIME_DIR|DBUS_SESSION_BUS_ADDRESS|APPTAINER_(CONFIGDIR|CACHEDIR|TMPDIR|CONFIG_FILE)"
+)
+_WATCHER = """
+trap '' PIPE
+trap 'trap "" TERM; {stop}' EXIT
+trap exit TERM
+mkdir -m 700 {folder} {folder}/overlay {folder}/work && {start} </dev/null >/dev/null && echo started || exit
+exec >/dev/null 2>&1
+while left=$(({lifetime} - SECONDS)); ((left > 0)); do
+  ((left < {whole_lease})) || left={lease}
+  read -r -t "$left" || break
+done
+"""
+
+
+def _folder_of(sandbox_id: str) -> Path:
+    return Path(tempfile.gettempdir(), f"sandloop-{sandbox_id}")
+
+
+class Apptainer(HostedBackend):
+    name = "apptainer"
+    online_by_default = False
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        super().__init__(settings)
+        if not (program := shutil.which("apptainer")):
+            raise BadInputError(
+                "sandbox.backend: apptainer is not on the PATH. Install it from your distribution, or with: "
+                "micromamba install -c conda-forge apptainer"
+            )
+        self.program = program
+        self.env = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
+        self._cache = Path(settings.apptainer.cache).expanduser().absolute()
+        self._builds: dict[str, asyncio.Task[Path]] = {}
+
+    async def _build(self, pull: Pull) -> Path:
+        name = re.sub(r"\W+", "-", pull.name)[-80:] + "-" + hashlib.sha256(pull.name.encode()).hexdigest()[:12]
+        image, partial = self._cache / name, self._cache / f"{name}.partial"
+        try:
+            async with node_lock(self._cache / f"{name}.lock"):
+                if not image.exists():
+                    names = ("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD")
+                    env = {**os.environ, **dict(zip(names, pull.credentials or (), strict=False))}
+                    argv = ["build", "--force", "--fix-perms", "--sandbox", str(partial), f"docker://{pull.name}"]
+                    status, said = await self.call(argv, env=env)
+                    if status:
+                        kind = TaskBrokenError if says_no_such_image(said) else CreateFailedError
+                        raise kind(f"cannot pull {pull.name}: {said[-500:]}")
+                    partial.rename(image)
+            return image
+        finally:
+            del self._builds[pull.name]
+
+    async def _image(self, spec: SandboxSpec) -> Path:
+        # Only the user may name a path. A task that could would see any folder of this machine.
+        if spec.image is None and self.settings.image.startswith(("/", ".", "~")):
+            return Path(self.settings.image).expanduser().absolute()
+        if (pull := self._pull(spec)).name not in self._builds:
+            self._builds[pull.name] = self.in_background(self._build(pull))
+        return await asyncio.shield(self._builds[pull.name])
+
+    async def call(self, argv: list[str], stdin: bytes = b"", env: dict[str, str] | None = None) -> tuple[int, str]:
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            self.program,
+            *argv,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=asyncio.subprocess.STDOUT,
+            env=env or self.env,
+            cwd="/",
+            start_new_session=True,
+        )
+        try:
+            said, _ = await process.communicate(stdin)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+        return await process.wait(), said.decode(errors="replace")
+
+    def _watcher(self, sandbox_id: str, image: Path, spec: SandboxSpec) -> str:
+        settings, folder, instance = self.settings, _folder_of(sandbox_id), f"sandloop-{sandbox_id}"
+        start = [self.program, "--quiet", "instance", "start", "--containall", "--no-home", "--userns"]
+        start += [
+            "--no-mount",
+            "hostfs,cwd,bind-paths",
+            "--overlay",
+            f"{folder}/overlay",
+            "--workdir",
+            f"{folder}/work",
+        ]
+        start += ["--fakeroot"] * (os.geteuid() != 0) + ["--net", "--network", "none"] * (not self.is_online(spec))
+        stop = shlex.join([self.program, "instance", "stop", "--force", instance])
+        logs = f'"${{APPTAINER_CONFIGDIR:-$HOME/.apptainer}}"/instances/logs/*/*/{instance}.*'
+        remove = f"chmod -R u+rwX {shlex.quote(str(folder))}; rm -rf {shlex.quote(str(folder))} {logs}"
+        return _WATCHER.format(
+            folder=shlex.quote(str(folder)),
+            start=shlex.join([*start, *settings.apptainer.flags, str(image), instance]),
+            stop=f"{{ {stop}; {remove}; }} >/dev/null 2>&1".replace("'", "'\\''"),
+            lease=f"{settings.lease:.3f}",
+            whole_lease=math.ceil(settings.lease),
+            lifetime=math.ceil(settings.lifetime),
+        )
+
+    async def _launch(self, image: Path, spec: SandboxSpec) -> Link:
+        sandbox_id, pipe = uuid.uuid4().hex[:16], asyncio.subprocess.PIPE
+        label = label_for(self.name, sandbox_id, spec.tags)
+        watcher = await asyncio.create_subprocess_exec(
+            *("bash", "--norc", "-c", self._watcher(sandbox_id, image, spec), label),
+            stdin=pipe,
+            stdout=pipe,
+            stderr=asyncio.subprocess.STDOUT,
+            env=self.env,
+            cwd="/",
+            start_new_session=True,
+        )
+        assert watcher.stdout is not None
+        said = b""
+        async for line in watcher.stdout:
+            if line == b"started\n":
+                return _Link(self, sandbox_id, watcher)
+            said += line
+        await watcher.wait()
+        raise ServiceError(f"the instance did not start: {said.decode(errors='replace')[-500:]}")
+
+    async def _start(self, spec: SandboxSpec) -> Link:
+        return await self._commit(spec, self._launch(await self._image(spec), spec))
+
+    async def _find(self, tags: Tags) -> dict[str, Tags]:
+        return await asyncio.to_thread(find_labelled, self.name)
+
+    async def _destroy(self, sandbox_id: str) -> None:
+        await asyncio.to_thread(ask_to_end, sandbox_id)
+        if _folder_of(sandbox_id).exists():  # Its watcher was killed.
+            await self.call(["instance", "stop", "--force", f"sandloop-{sandbox_id}"])
+            await asyncio.to_thread(remove_folder, str(_folder_of(sandbox_id)))
+
+
+class _Link(Link):
+    def __init__(self, backend: Apptainer, sandbox_id: str, watcher: asyncio.subprocess.Process) -> None:
+        assert watcher.stdin is not None
+        self.id, self._backend, self._pipe = sandbox_id, backend, watcher.stdin
+
+    async def execute(self, script: bytes) -> str:
+        argv = ["--quiet", "exec", "--cleanenv", "--pwd", "/", f"instance://sandloop-{self.id}"]
+        return (await self._backend.call([*argv, *scripts.reading_stdin(script)], script))[1]
+
+    async def renew(self) -> None:
+        self._pipe.write(b"\n")
+        await self._pipe.drain()
+
+    async def close(self) -> None:
+        self._pipe.close()

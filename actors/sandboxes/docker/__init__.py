@@ -1,0 +1,1 @@
+"""Containers of Docker or Podman, on one host or several."""

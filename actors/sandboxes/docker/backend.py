@@ -1,0 +1,233 @@
+"""A container's first process is the watcher of its lease. When that ends, the engine removes it and its volumes."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import aiodocker
+import aiohttp
+from aiodocker import DockerError
+from aiodocker.containers import DockerContainer
+
+from actors.errors import BadInputError, EpisodeError, SandboxLostError, ServiceError
+from actors.redaction import without_url_passwords
+from actors.sandboxes.docker.balancer import Balancer
+from actors.sandboxes.docker.image_cache import ImageCache
+from actors.sandboxes.hosted import scripts
+from actors.sandboxes.hosted.backend import HostedBackend, one_line
+from actors.sandboxes.hosted.link import Link
+from actors.sandboxes.protocol import SandboxSpec, Tags
+from actors.sandboxes.settings import SandboxSettings
+
+log = logging.getLogger("sandloop")
+
+_LABEL = "sandloop."
+_COUNT_EVERY = 5.0
+_LIST_TIMEOUT, _ENGINE_TIMEOUT = 20.0, 120.0
+
+
+def _local_engine() -> str:
+    sockets = ["/run/docker.sock", "/run/podman/podman.sock"]
+    sockets += [f"{os.environ.get('XDG_RUNTIME_DIR')}/{name}" for name in ("docker.sock", "podman/podman.sock")]
+    found = os.environ.get("DOCKER_HOST") or next((f"unix://{s}" for s in sockets if Path(s).is_socket()), None)
+    if not found:
+        raise BadInputError(
+            "sandbox.docker.hosts: not set, and this machine has no engine's socket. Start Docker or "
+            "`podman system service`, and name it there or in DOCKER_HOST."
+        )
+    return found
+
+
+class _Host:
+    def __init__(self, url: str, image_disk: int) -> None:
+        self.url = without_url_passwords(url)
+        try:
+            self.engine = aiodocker.Docker(url)
+        except (ValueError, ImportError, OSError) as error:
+            raise BadInputError(f"sandbox.docker.hosts: {self.url}: {one_line(error)}") from None
+        # Each running command holds a connection, and the SDK has no argument for aiohttp's limit of 100.
+        self.engine.connector._limit = 0
+        self.images = ImageCache(self.engine, url, image_disk)
+
+    async def containers(self, tags: Tags) -> dict[str, Tags]:
+        labels = [f"{_LABEL}create", *(f"{_LABEL}{name}={value}" for name, value in tags.items())]
+        async with asyncio.timeout(_LIST_TIMEOUT):
+            listed = await self.engine.containers.list(all=True, filters=json.dumps({"label": labels}))
+        return {
+            one.id: {key.removeprefix(_LABEL): value for key, value in one["Labels"].items() if key.startswith(_LABEL)}
+            for one in listed
+        }
+
+
+class Docker(HostedBackend):
+    name = "docker"
+    online_by_default = False
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        super().__init__(settings)
+        self._hosts = [_Host(url, settings.docker.image_disk) for url in settings.docker.hosts or [_local_engine()]]
+        self.addresses = tuple(host.url for host in self._hosts)
+        self._balancer = Balancer(len(self._hosts), settings.docker.cooldown, time.monotonic)
+        self._host_of: dict[str, int] = {}
+        self._creating = [0] * len(self._hosts)
+        self._counting, self._counted = asyncio.Lock(), float("-inf")
+
+    def _classify(self, error: Exception) -> EpisodeError:
+        gone = isinstance(error, DockerError) and error.status == 404
+        return SandboxLostError("the sandbox is gone") if gone else ServiceError(one_line(error))
+
+    def _cool_down(self, host: int, error: Exception) -> None:
+        if len(self._hosts) > 1 and host in self._balancer.healthy():
+            log.warning("Docker host %s is passed over for a while: %s", self._hosts[host].url, one_line(error))
+        self._balancer.failed(host)
+
+    async def _ask_all(self, hosts: list[int], tags: Tags) -> dict[int, dict[str, Tags] | Exception]:
+        async def ask(host: int) -> dict[str, Tags] | Exception:
+            try:
+                return await self._hosts[host].containers(tags)
+            except (DockerError, aiohttp.ClientError, OSError) as error:
+                self._cool_down(host, error)
+                return error
+
+        return dict(zip(hosts, await asyncio.gather(*map(ask, hosts)), strict=True))
+
+    async def _choose_host(self) -> int:
+        """Other workers and runs fill the hosts too, so the engines' own counts are read from time to time."""
+        async with self._counting:
+            if len(self._hosts) > 1 and time.monotonic() - self._counted > _COUNT_EVERY:
+                for host, found in (await self._ask_all(self._balancer.healthy(), {})).items():
+                    if not isinstance(found, Exception):
+                        self._balancer.loads[host] = len(found) + self._creating[host]
+                self._counted = time.monotonic()
+        return self._balancer.take()
+
+    def _container_config(self, spec: SandboxSpec) -> dict[str, Any]:
+        settings, memory = self.settings, spec.memory or self.settings.memory
+        return {
+            "Image": self._pull(spec).name,
+            "Entrypoint": scripts.under_bash(scripts.keeper(settings.lease, settings.lifetime), otherwise="sleep 60"),
+            "Cmd": [],
+            "User": "0",
+            "Labels": {_LABEL + name: value for name, value in spec.tags.items()},
+            "Healthcheck": {"Test": ["NONE"]},
+            "StopSignal": "SIGKILL",
+            "HostConfig": {
+                "AutoRemove": True,
+                "Init": False,
+                "Memory": memory,
+                "MemorySwap": memory,
+                "NanoCpus": round((spec.cpus or settings.cpus) * 1e9),
+                "PidsLimit": settings.processes,
+                **({} if self.is_online(spec) else {"NetworkMode": "none"}),
+            },
+        }
+
+    async def _run_container(self, host: _Host, spec: SandboxSpec) -> DockerContainer | None:
+        """None if the host lacks the image."""
+        async with asyncio.timeout(_ENGINE_TIMEOUT):
+            try:
+                container = await host.engine.containers.create(self._container_config(spec))
+            except DockerError as error:
+                if error.status == 404:
+                    return None
+                raise
+            await container.start()
+        return container
+
+    async def _start(self, spec: SandboxSpec) -> Link:
+        number, pull = await self._choose_host(), self._pull(spec)
+        host = self._hosts[number]
+        self._creating[number] += 1
+        try:
+            with host.images.holding(pull):
+                # Another worker may evict the image between the pull and the create.
+                for _ in range(3):
+                    if container := await self._commit(spec, self._run_container(host, spec)):
+                        self._balancer.worked(number)
+                        self._host_of[container.id] = number
+                        return _Link(container)
+                    await host.images.pull(pull)
+            raise ServiceError(f"{pull.name} was evicted each time it was pulled. Raise sandbox.docker.image_disk.")
+        except BaseException as error:
+            self._balancer.release(number)
+            if isinstance(error, aiohttp.ClientError | OSError) or (
+                isinstance(error, DockerError) and error.status >= 500
+            ):
+                self._cool_down(number, error)
+                raise ServiceError(f"{host.url}: {one_line(error)}") from None
+            raise
+        finally:
+            self._creating[number] -= 1
+
+    async def _find(self, tags: Tags) -> dict[str, Tags]:
+        """One host that is down must not keep the others from being swept."""
+        answers = await self._ask_all(list(range(len(self._hosts))), tags)
+        found: dict[str, Tags] = {}
+        for answer in answers.values():
+            if not isinstance(answer, Exception):
+                found |= answer
+        if len(errors := [one_line(a) for a in answers.values() if isinstance(a, Exception)]) == len(answers):
+            raise ServiceError("; ".join(map("{}: {}".format, self.addresses, errors)))
+        return found
+
+    async def _destroy(self, sandbox_id: str) -> None:
+        if (number := self._host_of.get(sandbox_id)) is not None:
+            await _remove(self._hosts[number], sandbox_id)
+            if self._host_of.pop(sandbox_id, None) is not None:
+                self._balancer.release(number)
+            return
+        hosts = [self._hosts[host] for host in self._balancer.healthy()] or self._hosts
+        await asyncio.gather(*(_remove(host, sandbox_id) for host in hosts))
+
+    async def close(self) -> None:
+        await super().close()
+        for host in self._hosts:
+            host.images.close()
+            await host.engine.close()
+
+
+async def _remove(host: _Host, container_id: str) -> None:
+    container = host.engine.containers.container(container_id)
+    try:
+        await container.delete(force=True, v=True)
+    except DockerError:
+        # The engine may be removing it by itself just now, which each one reports in its own way.
+        for _ in range(10):
+            try:
+                await container.show()
+            except DockerError as error:
+                if error.status == 404:
+                    return
+                break
+            await asyncio.sleep(0.2)
+        raise
+
+
+class _Link(Link):
+    def __init__(self, container: DockerContainer) -> None:
+        self.id, self._container = container.id, container
+
+    async def execute(self, script: bytes) -> str:
+        execution = await self._container.exec(scripts.reading_stdin(script), stdin=True, stderr=False)
+        printed = bytearray()
+        stream = execution.start()
+        try:
+            await stream.write_in(script)
+            while (message := await stream.read_out()) is not None:
+                printed += message.data
+        finally:
+            # It asserts that there still is a connection, and then half-closes that.
+            with contextlib.suppress(AssertionError, OSError):
+                await stream.close()
+        return printed.decode(errors="replace")
+
+    async def renew(self) -> None:
+        await self._container.kill(signal="SIGUSR1")
+
+    async def ran_out_of_memory(self) -> bool:
+        return bool((await self._container.show())["State"].get("OOMKilled"))

@@ -1,0 +1,130 @@
+"""The `Backend` protocol for a service: its errors as ours, and creates that leave nothing behind when they fail."""
+
+import asyncio
+import contextlib
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from actors.errors import CreateFailedError, EpisodeError, ServiceError, ServiceFullError, TaskBrokenError
+from actors.records import Need
+from actors.redaction import redact
+from actors.sandboxes.hosted import container
+from actors.sandboxes.hosted.link import Layout, Link
+from actors.sandboxes.hosted.sandbox import HostedSandbox
+from actors.sandboxes.images import Pull, pull_for
+from actors.sandboxes.protocol import SandboxSpec, Tags
+from actors.sandboxes.settings import SandboxSettings
+
+T = TypeVar("T")
+# How long a failed create, or `close`, waits for the clean-up. After that it goes on in the background.
+_CLEAN_UP_WAIT = 10.0
+_MAX_MESSAGE = 2000
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(redact(str(error) or type(error).__name__).split())[:_MAX_MESSAGE]
+
+
+class HostedBackend(ABC):
+    name: str
+    provides = frozenset({Need.IMAGE, Need.PRIVATE_PATHS})
+    outlives_worker = True
+    online_by_default = True
+    addresses: tuple[str, ...] = ()
+    """The service's URLs, for `sandloop doctor`."""
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        self.settings = settings
+        self._requests: dict[str, asyncio.Task[Any]] = {}
+        self._background: set[asyncio.Task[Any]] = set()
+
+    @abstractmethod
+    async def _start(self, spec: SandboxSpec) -> Link:
+        """May be cancelled anywhere, as long as the request that makes the sandbox goes through `_commit`."""
+
+    @abstractmethod
+    async def _find(self, tags: Tags) -> dict[str, Tags]: ...
+
+    @abstractmethod
+    async def _destroy(self, sandbox_id: str) -> None:
+        """Quiet if it is already gone."""
+
+    def _classify(self, error: Exception) -> EpisodeError:
+        return ServiceError(one_line(error))
+
+    async def _lay_out(self, link: Link, spec: SandboxSpec) -> Layout:
+        return container.layout_from(await link.execute(container.GREETING), self._pull(spec).name)
+
+    def _pull(self, spec: SandboxSpec) -> Pull:
+        return pull_for(spec.image or self.settings.image, self.settings.image_prefix)
+
+    def is_online(self, spec: SandboxSpec) -> bool:
+        return not spec.offline and (self.online_by_default if self.settings.network is None else self.settings.network)
+
+    @contextlib.contextmanager
+    def translating(self, kind: type[EpisodeError] | None = None) -> Iterator[None]:
+        """An SDK's errors have no common base, and their causes can hold a request's secrets."""
+        try:
+            yield
+        except Exception as error:
+            ours = error if isinstance(error, EpisodeError) else self._classify(error)
+            raise (kind or type(ours))(one_line(ours)) from None
+
+    def in_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    async def _commit(self, spec: SandboxSpec, request: Coroutine[Any, Any, T]) -> T:
+        """A service carries on when its caller hangs up. So the request is kept, to clean up when it has ended."""
+        self._requests[spec.tags["create"]] = task = self.in_background(request)
+        return await asyncio.shield(task)
+
+    async def create(self, spec: SandboxSpec) -> HostedSandbox:
+        spec = replace(spec, tags={"create": uuid.uuid4().hex, **spec.tags})
+        link = None
+        try:
+            with self.translating():
+                link = await self._start(spec)
+                return HostedSandbox(self, link, await self._lay_out(link, spec))
+        except BaseException as error:
+            # A full service has made nothing, and must not get more requests for it.
+            if (request := self._requests.get(spec.tags["create"])) and not isinstance(error, ServiceFullError):
+                await asyncio.wait([self.in_background(self._abandon(request, link, spec))], timeout=_CLEAN_UP_WAIT)
+            if isinstance(error, EpisodeError) and not isinstance(error, CreateFailedError | TaskBrokenError):
+                raise CreateFailedError(str(error)) from None
+            raise
+        finally:
+            self._requests.pop(spec.tags["create"], None)
+
+    async def _abandon(self, request: "asyncio.Task[Any]", link: Link | None, spec: SandboxSpec) -> None:
+        """It looks while the request lasts too: one that waits for its sandbox ends when that is destroyed."""
+        if link:
+            await link.close()
+        pause, ended = 2.0, False
+        while not ended:
+            await asyncio.wait([request], timeout=(pause := 2 * pause))
+            ended = request.done()
+            # What this misses, the worker's next look for strays finds.
+            with contextlib.suppress(EpisodeError):
+                await asyncio.gather(*map(self.destroy, await self.find({"create": spec.tags["create"]})))
+
+    async def find(self, tags: Tags) -> dict[str, Tags]:
+        with self.translating():
+            found = await self._find(tags)
+        # A server that ignored the filter must not make us destroy another run's sandboxes.
+        return {name: found[name] for name in sorted(found) if tags.items() <= found[name].items()}
+
+    async def destroy(self, sandbox_id: str) -> None:
+        with self.translating():
+            await self._destroy(sandbox_id)
+
+    async def close(self) -> None:
+        if self._background:
+            for unfinished in (await asyncio.wait(self._background, timeout=_CLEAN_UP_WAIT))[1]:
+                unfinished.cancel()

@@ -1,0 +1,14 @@
+# Waits inside a sandbox until its lease or its lifetime is over. SIGUSR1 renews the lease.
+# Given: lease and lifetime in hundredths of a second, tick in seconds.
+
+{ printf sandloop >/proc/self/comm; } 2>/dev/null # Out of reach of the agent's `pkill bash`.
+trap renewed=1 USR1
+exec 9<> <(:) # Reading this is a `sleep` that needs no process.
+renewed=1
+while read -r now _ </proc/uptime; do
+  now=$((10#${now/./}))
+  : "${last_moment:=$((now + lifetime))}"
+  if ((renewed)); then renewed=0 lease_ends=$((now + lease)); fi
+  ((now < lease_ends && now < last_moment)) || break
+  read -r -u 9 -t "$tick"
+done

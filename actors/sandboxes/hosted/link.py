@@ -1,0 +1,49 @@
+"""The little that a service must do for one sandbox."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Side:
+    """Where and how the agent's commands, or the grader's, are run."""
+
+    workdir: str
+    prefix: tuple[str, ...] = ()
+    """A command line that runs the rest of its arguments, such as one that confines them."""
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Layout:
+    agent: Side
+    grader: Side
+    tests_dir: str
+    verifier_dir: str
+    clear: str
+    """A script that gives the grader empty folders."""
+    stop_processes: str
+    """A script that ends every process that the episode started."""
+    has_python: bool = True
+
+
+class Link(ABC):
+    """Its methods raise the SDK's own errors, which the backend translates."""
+
+    id: str
+
+    @abstractmethod
+    async def execute(self, script: bytes) -> str:
+        """Run a bash script of any size, and return what it printed. Line ends and stderr may be lost."""
+
+    async def renew(self) -> None:
+        """Right for a service with an idle timeout."""
+        await self.execute(b":")
+
+    async def ran_out_of_memory(self) -> bool:
+        """Asked after a command was killed."""
+        return False
+
+    async def close(self) -> None:  # noqa: B027
+        """Release the connections."""

@@ -1,0 +1,79 @@
+"""Uploads and downloads as commands, so that they have a command's confinement on every service."""
+
+import asyncio
+import base64
+import errno
+import io
+import secrets
+import tarfile
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from actors.records import File
+from actors.sandboxes.hosted.scripts import quote
+from actors.sandboxes.protocol import CommandResult
+
+Runner = Callable[[str, int], Awaitable[CommandResult]]
+"""Takes a command that may safely run twice, and how much output to keep."""
+
+# Bash holds a whole piece in memory, a few times over, and the worker's loop waits while it is encoded.
+_PIECE = 3 << 20
+_MESSAGE = 4096
+_UNPACK = "tar -x -o -P"
+_DOWNLOAD = """
+refuse() {{ printf '%s: %s' "$2" "$path" >&2; exit "$1"; }}
+path={path}
+[ -e "$path" ] || refuse {missing} 'no such file'
+[ -f "$path" ] || refuse {irregular} 'not a regular file'
+size=$(wc -c <"$path") || exit {denied}
+((size <= {limit})) || refuse {large} 'larger than {limit} bytes'
+dd bs={piece} skip={index} count=1 iflag=fullblock <"$path" 2>/dev/null
+"""
+
+
+def _archive(files: Mapping[str, File]) -> bytes:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for path, file in files.items():
+            entry = tarfile.TarInfo(path)
+            entry.size, entry.mode, entry.mtime = len(file.data), 0o755 if file.executable else 0o644, int(time.time())
+            archive.addfile(entry, io.BytesIO(file.data))
+    return packed.getvalue()
+
+
+def _checked(result: CommandResult, number: int) -> bytes:
+    if result.exit_code:
+        raise OSError(number, result.stderr.decode(errors="replace").strip())
+    return result.stdout
+
+
+def _printing(piece: bytes) -> str:
+    return f"printf %s {base64.b64encode(piece).decode()} | base64 -d"
+
+
+async def upload(run: Runner, files: Mapping[str, File]) -> None:
+    # A folder in an archive would replace a link to one.
+    steps = [f"mkdir -p -- {quote(path)}" for path in files if path.endswith("/")]
+    if regular := {path: file for path, file in files.items() if not path.endswith("/")}:
+        archive = await asyncio.to_thread(_archive, regular)
+        if len(archive) <= _PIECE:
+            steps.append(f"{_printing(archive)} | {_UNPACK} -f -")
+        else:
+            stage = f'"${{TMPDIR:-/tmp}}/.sandloop-{secrets.token_hex(8)}"'
+            for index, start in enumerate(range(0, len(archive), _PIECE)):
+                write = f"dd of={stage} bs={_PIECE} seek={index} iflag=fullblock conv=notrunc"
+                _checked(await run(f"{_printing(archive[start : start + _PIECE])} | {write}", _MESSAGE), errno.EIO)
+            _checked(await run(" && ".join([*steps, f"{_UNPACK} -f {stage}"]), _MESSAGE), errno.EIO)
+            steps = [f"rm -f {stage}"]
+    if steps:
+        _checked(await run(" && ".join(steps), _MESSAGE), errno.EIO)
+
+
+async def download(run: Runner, path: str, max_bytes: int) -> bytes:
+    numbers = {"missing": errno.ENOENT, "irregular": errno.EINVAL, "denied": errno.EACCES, "large": errno.EFBIG}
+    pieces: list[bytes] = []
+    while not pieces or len(pieces[-1]) == _PIECE:
+        script = _DOWNLOAD.format(path=quote(path), limit=max_bytes, piece=_PIECE, index=len(pieces), **numbers)
+        result = await run(script, _PIECE)
+        pieces.append(_checked(result, result.exit_code))
+    return b"".join(pieces)

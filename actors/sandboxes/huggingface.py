@@ -1,0 +1,109 @@
+"""Hugging Face sandboxes, a job each. The lease is the idle timeout, and a command renews it."""
+
+import asyncio
+import contextlib
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError
+
+from actors.errors import BadInputError, CredentialsError, EpisodeError, ServiceError, ServiceFullError, TaskBrokenError
+from actors.sandboxes.hosted import scripts
+from actors.sandboxes.hosted.backend import HostedBackend, one_line
+from actors.sandboxes.hosted.link import Link
+from actors.sandboxes.images import says_no_such_image
+from actors.sandboxes.protocol import SandboxSpec, Tags
+from actors.sandboxes.settings import SandboxSettings
+
+T = TypeVar("T")
+_ENDED = ("COMPLETED", "ERROR", "DELETED", "CANCELED")
+
+
+async def _on_a_thread(call: Callable[[], T]) -> T:
+    """The SDK is synchronous. In a pool, long commands would hold up probes, and a stuck one the worker's exit."""
+    result: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    result.set_running_or_notify_cancel()
+    threading.Thread(target=work, name="huggingface", daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def _status(error: Exception) -> int | None:
+    return error.response.status_code if isinstance(error, HfHubHTTPError) else None
+
+
+class HuggingFace(HostedBackend):
+    name = "huggingface"
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        super().__init__(settings)
+        if not hasattr(huggingface_hub, "Sandbox"):
+            raise BadInputError(
+                "sandbox.backend: this huggingface_hub has no sandboxes. "
+                "In sandloop's folder, run: pip install '.[huggingface]'"
+            )
+        self._api, self._namespace = huggingface_hub.HfApi(), settings.huggingface.namespace
+        self.addresses = (self._api.endpoint,)
+
+    def _classify(self, error: Exception) -> EpisodeError:
+        status, message = _status(error), one_line(error)
+        if status in (401, 402, 403):
+            return CredentialsError(f"the Hub refused the token ({message}). Set HF_TOKEN to one that may run Jobs.")
+        if says_no_such_image(message):
+            return TaskBrokenError(message)
+        return (ServiceFullError if status == 429 else ServiceError)(message)
+
+    async def _start(self, spec: SandboxSpec) -> Link:
+        def create() -> huggingface_hub.Sandbox:
+            return huggingface_hub.Sandbox.create(
+                self._pull(spec).name,
+                flavor=self.settings.huggingface.flavor,
+                idle_timeout=math.ceil(self.settings.lease),
+                namespace=self._namespace,
+                labels=dict(spec.tags),
+                network=None if self.is_online(spec) else "none",
+                start_timeout=self.settings.create_timeout,
+            )
+
+        return _Link(await self._commit(spec, _on_a_thread(create)))
+
+    async def _find(self, tags: Tags) -> dict[str, Tags]:
+        jobs = self._api.list_jobs(status=["SCHEDULING", "RUNNING"], labels=dict(tags), namespace=self._namespace)
+        return await _on_a_thread(lambda: {job.id: job.labels or {} for job in jobs if job.status.stage not in _ENDED})
+
+    async def _destroy(self, sandbox_id: str) -> None:
+        def cancel() -> None:
+            """Not `Sandbox.kill`, which only logs a failure."""
+            try:
+                self._api.cancel_job(job_id=sandbox_id, namespace=self._namespace)
+            except HfHubHTTPError as error:
+                if _status(error) != 404:
+                    job = self._api.inspect_job(job_id=sandbox_id, namespace=self._namespace)
+                    if job.status.stage not in _ENDED:
+                        raise
+
+        await _on_a_thread(cancel)
+
+
+class _Link(Link):
+    def __init__(self, sandbox: "huggingface_hub.Sandbox") -> None:
+        self.id, self._sandbox = sandbox.id, sandbox
+
+    async def execute(self, script: bytes) -> str:
+        argv = ["env", "-u", "SBX_TOKEN", *scripts.reading_stdin(script)]
+        result = await _on_a_thread(lambda: self._sandbox.run(argv, shell=False, stdin=script.decode(), check=False))
+        return result.stdout
+
+    async def close(self) -> None:
+        with contextlib.suppress(Exception):
+            await _on_a_thread(self._sandbox.close)

@@ -1,0 +1,150 @@
+"""Modal sandboxes. A lifetime cannot be extended there, so the lease is the idle timeout, and a command renews it."""
+
+import asyncio
+import contextlib
+import math
+
+import modal
+from modal import exception
+from modal.config import config
+from modal.stream_type import StreamType
+
+from actors.errors import CredentialsError, EpisodeError, ServiceError, ServiceFullError, TaskBrokenError
+from actors.sandboxes.hosted import scripts
+from actors.sandboxes.hosted.backend import HostedBackend, one_line
+from actors.sandboxes.hosted.link import Link
+from actors.sandboxes.hosted.sandbox import HostedSandbox
+from actors.sandboxes.images import Pull, says_no_such_image
+from actors.sandboxes.protocol import SandboxSpec, Tags
+from actors.sandboxes.settings import SandboxSettings
+
+_MAX_LIFETIME = 24 * 3600
+_STDIN_PIECE = 1 << 20
+# The added Python lands in /usr/local, where it would hide the image's own, and with that the image's pytest.
+_PREFER_OWN_PYTHON = b"""
+if own=$(type -aP python3 | grep -v -m 1 ^/usr/local/bin/); then
+  cd /usr/local/bin && rm -f python3 python3.* pip pip3 pip3.* && ln -sf "$own" python
+fi && echo preferred
+"""
+
+
+class Modal(HostedBackend):
+    name = "modal"
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        super().__init__(settings)
+        self.addresses = (str(config.get("server_url")).partition(",")[0],)
+        self._app: modal.App | None = None
+        self._images: dict[tuple[str, bool], asyncio.Task[modal.Image]] = {}
+        self._without_python: set[str] = set()
+        self._tags: dict[str, Tags] = {}
+
+    def _classify(self, error: Exception) -> EpisodeError:
+        if isinstance(error, exception.AuthError | exception.PermissionDeniedError):
+            fix = "Set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET, or run `modal token new`."
+            return CredentialsError(f"Modal refused the token ({one_line(error)}). {fix}")
+        if isinstance(error, exception.ImageBuildError) and says_no_such_image(str(error)):
+            return TaskBrokenError(one_line(error))
+        full = isinstance(error, exception.ResourceExhaustedError)
+        return (ServiceFullError if full else ServiceError)(one_line(error))
+
+    async def _the_app(self) -> modal.App:
+        if self._app is None:
+            names = self.settings.modal
+            self._app = await modal.App.lookup.aio(
+                names.app or self.settings.app, environment_name=names.environment, create_if_missing=True
+            )
+        return self._app
+
+    async def _build(self, pull: Pull, add_python: bool) -> modal.Image:
+        login = dict(zip(("REGISTRY_USERNAME", "REGISTRY_PASSWORD"), pull.credentials or (), strict=False))
+        try:
+            image = modal.Image.from_registry(
+                pull.name,
+                secret=modal.Secret.from_dict({**login}) if login else None,
+                setup_dockerfile_commands=["ENTRYPOINT []"],
+                add_python=self.settings.modal.add_python if add_python else None,
+            )
+            return await image.build.aio(await self._the_app())
+        except BaseException:
+            del self._images[pull.name, add_python]
+            raise
+
+    async def _image(self, pull: Pull, add_python: bool) -> modal.Image:
+        if (pull.name, add_python) not in self._images:
+            self._images[pull.name, add_python] = self.in_background(self._build(pull, add_python))
+        return await asyncio.shield(self._images[pull.name, add_python])
+
+    async def create(self, spec: SandboxSpec) -> HostedSandbox:
+        """Newer image builders accept an image without Python, so only its sandbox can tell."""
+        name = self._pull(spec).name
+        known, sandbox = name in self._without_python, await super().create(spec)
+        if sandbox.layout.has_python or known:
+            return sandbox
+        self._without_python.add(name)
+        self.in_background(sandbox.destroy())
+        return await super().create(spec)
+
+    async def _start(self, spec: SandboxSpec) -> Link:
+        settings, pull = self.settings, self._pull(spec)
+        add_python = pull.name in self._without_python
+        try:
+            image = await self._image(pull, add_python)
+        except exception.ImageBuildError as error:
+            if add_python or says_no_such_image(str(error)):
+                raise
+            image, add_python = await self._image(pull, True), True
+            self._without_python.add(pull.name)
+        cpus, memory = spec.cpus or settings.cpus, math.ceil((spec.memory or settings.memory) / (1 << 20))
+        app = await self._the_app()
+        request = modal.Sandbox.create.aio(
+            app=app,
+            image=image,
+            tags=dict(spec.tags),
+            timeout=min(math.ceil(settings.lifetime), _MAX_LIFETIME),
+            idle_timeout=math.ceil(settings.lease),
+            # With one number a sandbox may use more, and is billed for it.
+            cpu=(cpus, cpus),
+            memory=(memory, memory),
+            block_network=not self.is_online(spec),
+        )
+        link = _Link(await self._commit(spec, request))
+        self._tags[link.id] = spec.tags
+        if add_python and "preferred" not in (printed := await link.execute(_PREFER_OWN_PYTHON)):
+            raise ServiceError(f"the image's own python3 cannot be put first: {printed}")
+        return link
+
+    async def _find(self, tags: Tags) -> dict[str, Tags]:
+        app = await self._the_app()
+        listed = [sandbox async for sandbox in modal.Sandbox.list.aio(app_id=app.app_id, tags=dict(tags))]
+        found: dict[str, Tags] = {}
+        at_once = asyncio.Semaphore(32)
+
+        async def read_tags(sandbox: modal.Sandbox) -> None:
+            async with at_once:
+                with contextlib.suppress(exception.NotFoundError):
+                    found[sandbox.object_id] = self._tags.get(sandbox.object_id) or await sandbox.get_tags.aio()
+
+        await asyncio.gather(*map(read_tags, listed))
+        return found
+
+    async def _destroy(self, sandbox_id: str) -> None:
+        self._tags.pop(sandbox_id, None)
+        with contextlib.suppress(exception.NotFoundError):
+            await modal.Sandbox.from_id(sandbox_id).terminate.aio()
+
+
+class _Link(Link):
+    def __init__(self, sandbox: modal.Sandbox) -> None:
+        self.id, self._sandbox = sandbox.object_id, sandbox
+
+    async def execute(self, script: bytes) -> str:
+        process = await self._sandbox.exec.aio(*scripts.reading_stdin(script), stderr=StreamType.DEVNULL, text=False)
+        for start in range(0, len(script), _STDIN_PIECE):
+            process.stdin.write(script[start : start + _STDIN_PIECE])
+            await process.stdin.drain.aio()
+        printed: bytes = await process.stdout.read.aio()
+        return printed.decode(errors="replace")
+
+    async def close(self) -> None:
+        await self._sandbox.detach.aio()

@@ -1,0 +1,267 @@
+"""Sandboxes of an OpenSandbox server. Creates, leases and lists go to the server; commands go straight to a sandbox.
+
+A create has no idempotency key, and a gateway can answer 504 after the pod was made. So a create is sent once, and
+if its answer is lost, the sandbox is looked for by its `create` tag.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import random
+import secrets
+import time
+from datetime import UTC, datetime, timedelta
+
+from opensandbox import Sandbox
+from opensandbox.adapters import AdapterFactory
+from opensandbox.config import ConnectionConfig
+from opensandbox.exceptions import SandboxApiException, SandboxConnectionException, SandboxException
+from opensandbox.models.sandboxes import (
+    NetworkPolicy,
+    NetworkRule,
+    SandboxFilter,
+    SandboxImageAuth,
+    SandboxImageSpec,
+    SandboxInfo,
+)
+from opensandbox.transport import RetryPolicy
+
+from actors.errors import (
+    BadInputError,
+    CreateFailedError,
+    CredentialsError,
+    EpisodeError,
+    SandboxLostError,
+    ServiceError,
+    ServiceFullError,
+    TaskBrokenError,
+)
+from actors.sandboxes.hosted import scripts
+from actors.sandboxes.hosted.backend import HostedBackend, one_line
+from actors.sandboxes.hosted.link import Link
+from actors.sandboxes.images import says_no_such_image
+from actors.sandboxes.protocol import SandboxSpec, Tags
+from actors.sandboxes.settings import SandboxSettings
+
+log = logging.getLogger("sandloop")
+
+_MIN_LEASE, _MAX_PAGE = 60, 200
+# The daemon passes a command to bash as one argument, which holds 128 kB.
+_MAX_INLINE = 90_000
+_ENDED = ("Stopping", "Terminated", "Failed")
+_FULL = ("KUBERNETES::QUOTA_EXCEEDED", "KUBERNETES::POOL_CAPACITY_EXHAUSTED")
+_PULL_FAILED, _NOT_READY = "DOCKER::SANDBOX_IMAGE_PULL_FAILED", "KUBERNETES::POD_READY_TIMEOUT"
+_DIAGNOSTICS_TIMEOUT = 10.0
+
+
+def _status(error: Exception) -> int | None:
+    return error.status_code if isinstance(error, SandboxApiException) else None
+
+
+def _may_have_been_admitted(error: SandboxException) -> bool:
+    status = _status(error)
+    return not status or status in (408, 502, 504)
+
+
+class OpenSandbox(HostedBackend):
+    name = "opensandbox"
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        super().__init__(settings)
+        domain = (settings.opensandbox.domain or os.environ.get("OPEN_SANDBOX_DOMAIN", "")).strip()
+        if not domain:
+            raise BadInputError("sandbox.opensandbox.domain: not set. Name the server there or in OPEN_SANDBOX_DOMAIN.")
+        self.addresses = (domain if domain.startswith(("http://", "https://")) else f"https://{domain}",)
+        # It logs a traceback for each failed call, with the server's echo of the request.
+        logging.getLogger("opensandbox").setLevel(logging.CRITICAL)
+        # Each sandbox gets a transport of its own from this, since one pool slows down with its connections squared.
+        self._config = ConnectionConfig(
+            domain=self.addresses[0],
+            protocol=self.addresses[0].partition(":")[0],
+            api_key=os.environ.get("OPEN_SANDBOX_API_KEY", "").strip() or None,
+            use_server_proxy=settings.opensandbox.use_server_proxy,
+            retry_policy=RetryPolicy.disabled(),
+            disable_metrics=True,
+        )
+        self._control = self._config.with_transport_if_missing(max_connections=None)
+        self.service = AdapterFactory(self._control).create_sandbox_service()
+        self._diagnostics = AdapterFactory(self._control).create_diagnostics_service()
+        patient = self._control.model_copy(update={"request_timeout": timedelta(seconds=settings.create_timeout)})
+        self._creator = AdapterFactory(patient).create_sandbox_service()
+        self._has_diagnostics = True
+
+    def _classify(self, error: Exception) -> EpisodeError:
+        status, message = _status(error), one_line(error)
+        code = error.error.code if isinstance(error, SandboxException) else None
+        if status in (429, 503) or code in _FULL:
+            return ServiceFullError(message)
+        if status in (401, 403):
+            return CredentialsError(f"the server refused the key ({message}). Set OPEN_SANDBOX_API_KEY.")
+        if status == 404 and code and code.endswith("SANDBOX_NOT_FOUND"):
+            return SandboxLostError("the sandbox is gone")
+        if code == _PULL_FAILED and says_no_such_image(message):
+            return TaskBrokenError(message)
+        if isinstance(error, SandboxConnectionException) and self._config.protocol == "http":
+            message += ". A server that expects https resets plain http: try the domain without http://."
+        elif isinstance(error, SandboxConnectionException):
+            message += ". If the server has no TLS, start the domain with http://."
+        return ServiceError(message)
+
+    def _network_policy(self, spec: SandboxSpec) -> NetworkPolicy | None:
+        allowed = [] if spec.offline else self.settings.opensandbox.allow
+        if self.is_online(spec) and not allowed:
+            return None
+        return NetworkPolicy(defaultAction="deny", egress=[NetworkRule(action="allow", target=to) for to in allowed])
+
+    async def _request(self, spec: SandboxSpec) -> str:
+        settings, pull = self.settings, self._pull(spec)
+        login = pull.credentials and SandboxImageAuth(username=pull.credentials[0], password=pull.credentials[1])
+        memory = math.ceil((spec.memory or settings.memory) / (1 << 20))
+        # The server's reaper stops under overload, so the sandbox also ends itself, at its lifetime.
+        keeper = scripts.keeper(settings.lifetime, settings.lifetime)
+        created = await self._creator.create_sandbox(
+            spec=SandboxImageSpec(pull.name, auth=login),
+            entrypoint=scripts.under_bash(keeper, otherwise="sleep 60"),
+            env={},
+            metadata=dict(spec.tags),
+            timeout=timedelta(seconds=max(_MIN_LEASE, math.ceil(settings.lease))),
+            resource={"cpu": f"{math.ceil((spec.cpus or settings.cpus) * 1000)}m", "memory": f"{memory}Mi"},
+            network_policy=self._network_policy(spec),
+            extensions={},
+            volumes=None,
+        )
+        return created.id
+
+    async def _start(self, spec: SandboxSpec) -> Link:
+        began = time.monotonic()
+        try:
+            sandbox_id = await self._commit(spec, self._request(spec))
+        except SandboxException as error:
+            if not _may_have_been_admitted(error):
+                raise
+            sandbox_id = await self._adopt(spec, began, error)
+        link = _Link(self, await self._wait_until_ready(sandbox_id, began))
+        if self.settings.lease < _MIN_LEASE or time.monotonic() - began > self.settings.lease / 50:
+            with contextlib.suppress(SandboxException):
+                await link.renew()
+        return link
+
+    async def _pause(self, began: float) -> bool:
+        """Longer the longer it has been, so that waiting sandboxes do not add to an overload. False at the deadline."""
+        waited = time.monotonic() - began
+        await asyncio.sleep(random.uniform(0.5, 1) * min(max(waited / 4, 0.1), 10))
+        return time.monotonic() - began < self.settings.create_timeout
+
+    async def _adopt(self, spec: SandboxSpec, began: float, cause: SandboxException) -> str:
+        absent_since, why = None, ""
+        while True:
+            try:
+                found = await self._list({"create": spec.tags["create"]})
+            except SandboxException as error:
+                why = f"the server's list cannot be read either, so it may exist ({self._classify(error)})"
+            else:
+                if found:
+                    best, *duplicates = sorted(found, key=lambda info: info.status.state != "Running")
+                    for duplicate in duplicates:
+                        self.in_background(self.destroy(duplicate.id))
+                    return best.id
+                if cause.error.code == _NOT_READY:
+                    raise CreateFailedError(
+                        f"the server gave up on a sandbox that was stuck Pending: {one_line(cause)}"
+                    )
+                absent_since, why = absent_since or time.monotonic(), "the sandbox was never admitted"
+                if time.monotonic() - absent_since >= self.settings.opensandbox.adoption_wait:
+                    break
+            if not await self._pause(began):
+                break
+        raise CreateFailedError(f"the create got no answer, and {why}: {self._classify(cause)}")
+
+    async def _wait_until_ready(self, sandbox_id: str, began: float) -> Sandbox:
+        state, renewed = "never seen by the server", began
+        while True:
+            try:
+                status = (await self.service.get_sandbox_info(sandbox_id)).status
+                state = f"{status.state} ({status.reason}: {status.message})"
+                if status.state in _ENDED:
+                    raise CreateFailedError(f"sandbox {sandbox_id} is {state}.{await self._events_of(sandbox_id)}")
+                if time.monotonic() - renewed > self.settings.lease / 4:
+                    await self.extend(sandbox_id)
+                    renewed = time.monotonic()
+                if status.state == "Running":
+                    return await Sandbox.connect(
+                        sandbox_id,
+                        self._config,
+                        connect_timeout=timedelta(seconds=min(30, self.settings.create_timeout)),
+                    )
+            except SandboxException as error:
+                if _status(error) in (401, 403, 404):
+                    raise
+                state = f"{state.partition(', and ')[0]}, and cannot be reached: {one_line(error)}"
+            if not await self._pause(began):
+                why = f"sandbox {sandbox_id} is stuck {state}.{await self._events_of(sandbox_id)}"
+                kind = TaskBrokenError if says_no_such_image(why) else CreateFailedError
+                raise kind(f"after {self.settings.create_timeout:g} s, {why}")
+
+    async def _events_of(self, sandbox_id: str) -> str:
+        if not self._has_diagnostics:
+            return ""
+        try:
+            async with asyncio.timeout(_DIAGNOSTICS_TIMEOUT):
+                events = await self._diagnostics.get_events(sandbox_id, "all")
+        except (SandboxException, TimeoutError) as error:
+            code = error.error.code if isinstance(error, SandboxException) else None
+            if self._has_diagnostics and (code == "DIAGNOSTICS_NOT_IMPLEMENTED" or _status(error) == 501):
+                self._has_diagnostics = False
+                log.warning("The OpenSandbox server has no diagnostics, so failed creates come without their events.")
+            return ""
+        return f" Events: {(events.content or events.content_url or 'none')[-1000:]}"
+
+    async def extend(self, sandbox_id: str) -> None:
+        until = datetime.now(UTC) + timedelta(seconds=self.settings.lease)
+        await self.service.renew_sandbox_expiration(sandbox_id, until)
+
+    async def _list(self, tags: Tags) -> list[SandboxInfo]:
+        found: list[SandboxInfo] = []
+        page, more = 0, True
+        while more:
+            wanted = SandboxFilter(metadata=dict(tags), page=(page := page + 1), page_size=_MAX_PAGE)
+            listed = await self.service.list_sandboxes(wanted)
+            found += [info for info in listed.sandbox_infos if tags.items() <= (info.metadata or {}).items()]
+            more = listed.pagination.has_next_page and bool(listed.sandbox_infos)
+        return list({info.id: info for info in found}.values())
+
+    async def _find(self, tags: Tags) -> dict[str, Tags]:
+        return {info.id: info.metadata or {} for info in await self._list(tags) if info.status.state != "Stopping"}
+
+    async def _destroy(self, sandbox_id: str) -> None:
+        try:
+            await self.service.kill_sandbox(sandbox_id)
+        except SandboxException as error:
+            # A 404 from a gateway that has lost its route says nothing about the sandbox.
+            if not isinstance(self._classify(error), SandboxLostError):
+                raise
+
+    async def close(self) -> None:
+        await super().close()
+        await self._control.close_transport_if_owned()
+
+
+class _Link(Link):
+    def __init__(self, backend: OpenSandbox, sandbox: Sandbox) -> None:
+        self.id, self._backend, self._sandbox = sandbox.id, backend, sandbox
+
+    async def execute(self, script: bytes) -> str:
+        if len(script) > _MAX_INLINE:
+            path = f"/tmp/.sandloop-{secrets.token_hex(8)}"
+            await self._sandbox.files.write_file(path, script, mode=600)
+            script = f'script=$(<{path}) && rm {path} && eval "$script"'.encode()
+        execution = await self._sandbox.commands.run(f"exec {scripts.inline(script)}")
+        return "\n".join(line.text for line in execution.logs.stdout)
+
+    async def renew(self) -> None:
+        await self._backend.extend(self.id)
+
+    async def close(self) -> None:
+        await self._sandbox.close()

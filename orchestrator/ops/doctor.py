@@ -1,0 +1,204 @@
+"""`sandloop doctor`: walks the path to a sandbox and back, and gives the fix for the first step that fails."""
+
+import asyncio
+import contextlib
+import secrets
+import ssl
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, urlsplit
+
+from actors.errors import BadInputError, CredentialsError, EpisodeError, ServiceFullError, TaskBrokenError
+from actors.records import File
+from actors.redaction import redact
+from actors.sandboxes.backends import opened_backend
+from actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec
+from actors.sandboxes.settings import SandboxSettings
+
+_CONNECT_TIMEOUT, _CALL_TIMEOUT = 10.0, 60.0
+_EVERY_BYTE = bytes(range(256)) + b"\r\n"
+_PORTS = {"https": 443, "http": 80, "tcp": 2375, "ssh": 22}
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    ok: bool
+    seconds: float
+    detail: str
+
+
+@dataclass
+class Diagnosis:
+    backend: str
+    steps: list[Step] = field(default_factory=list)
+    fix: str | None = None
+    """For the first step that failed."""
+
+
+class _FailedError(Exception):
+    def __init__(self, what: str, fix: str) -> None:
+        super().__init__(what)
+        self.fix = fix
+
+
+def _place(url: SplitResult) -> tuple[str, int]:
+    try:
+        return url.hostname or "", url.port or _PORTS.get(url.scheme, 443)
+    except ValueError as error:
+        raise BadInputError(f"{url.geturl()}: {error}.") from None
+
+
+async def _connect(url: SplitResult, tls: bool) -> None:
+    context = ssl.create_default_context() if tls else None
+    opening = (
+        asyncio.open_unix_connection(url.path)
+        if url.scheme == "unix"
+        else asyncio.open_connection(*_place(url), ssl=context)
+    )
+    _, connection = await asyncio.wait_for(opening, _CONNECT_TIMEOUT)
+    connection.transport.abort()
+
+
+async def _speaks_tls(url: SplitResult) -> bool:
+    try:
+        await _connect(url, tls=True)
+    except OSError as error:
+        return isinstance(error, ssl.SSLCertVerificationError)
+    return True
+
+
+class _Walk:
+    def __init__(self, backend: Backend, settings: SandboxSettings, egress: str) -> None:
+        self._backend, self._settings = backend, settings
+        self._egress = _place(urlsplit(egress if "://" in egress else f"https://{egress}"))
+        self._urls = [urlsplit(address) for address in getattr(backend, "addresses", ())]
+        self._tags = {"app": settings.app, "run": f"doctor{secrets.token_hex(5)}"}
+        self._sandbox: Sandbox | None = None
+        self.diagnosis = Diagnosis(backend.name)
+
+    async def walk(self) -> None:
+        steps: list[tuple[str, Callable[[], Awaitable[str]], str]] = [
+            ("name lookup", self._look_up, "Check the service's address, and this machine's DNS or VPN."),
+            ("tls", self._shake_hands, "Check that the service is up, and that a firewall lets this machine reach it."),
+            ("credentials", self._list, "Check that the address is the service's own, and read its log."),
+            ("create", self._create, "Read the service's log. If it is only slow, raise sandbox.create_timeout."),
+            ("exec", self._run, "Commands go straight to the sandbox: check that this machine can reach it."),
+            ("files", self._transfer, "Check the image's free space, and any proxy's limit on the size of a request."),
+            ("egress", self._reach_out, "Check the sandbox's DNS and network policy."),
+        ]
+        try:
+            for step in steps:
+                if not await self._take(*step):
+                    break
+        finally:
+            if self._sandbox:
+                await self._take("destroy", self._destroy, f"Run `sandloop janitor --run {self._tags['run']}`.")
+
+    async def _take(self, name: str, step: Callable[[], Awaitable[str]], usual_fix: str) -> bool:
+        began, fix = time.monotonic(), None
+        deadline = _CALL_TIMEOUT + self._settings.create_timeout * (name == "create")
+        try:
+            detail = await asyncio.wait_for(step(), deadline)
+        except _FailedError as error:
+            detail, fix = str(error), error.fix
+        except (EpisodeError, OSError) as error:
+            detail, fix = str(error) or "no answer", usual_fix
+        self.diagnosis.steps.append(Step(name, fix is None, time.monotonic() - began, redact(detail)))
+        self.diagnosis.fix = self.diagnosis.fix or fix
+        return fix is None
+
+    async def _look_up(self) -> str:
+        found = []
+        for host, port in (_place(url) for url in self._urls if url.scheme != "unix"):
+            try:
+                found.append(f"{host} is {(await asyncio.get_running_loop().getaddrinfo(host, port))[0][4][0]}")
+            except (OSError, UnicodeError) as error:
+                raise OSError(f"{host}: {error}") from None
+        return ", ".join(found) or "not needed"
+
+    async def _shake_hands(self) -> str:
+        for url in self._urls:
+            try:
+                await _connect(url, tls=False)
+            except OSError as error:
+                raise OSError(f"{url.geturl()}: {str(error) or 'no answer'}") from None
+            if url.scheme == "http" and await _speaks_tls(url):
+                raise _FailedError(f"{url.netloc} speaks TLS, and so resets plain http", "Use https:// in its address.")
+            try:
+                await _connect(url, tls=url.scheme == "https")
+            except ssl.SSLCertVerificationError as error:
+                fix = "Put your authority's certificate in a file, and name that in SSL_CERT_FILE."
+                raise _FailedError(f"{url.netloc}: {error.verify_message}", fix) from None
+            except OSError as error:
+                fix = "If the server has no TLS, start its address with http://."
+                raise _FailedError(f"{url.netloc} does not speak TLS: {error}", fix) from None
+        secure = [url.scheme == "https" for url in self._urls]
+        return "not needed" if not secure else "verified" if all(secure) else "connected, without TLS"
+
+    async def _list(self) -> str:
+        try:
+            found = await self._backend.find({"app": self._settings.app})
+        except CredentialsError as error:
+            what, _, fix = str(error).rpartition("). ")
+            raise _FailedError(f"{what})" if what else fix, fix) from None
+        return f"{len(found)} sandboxes of the app {self._settings.app} exist"
+
+    async def _create(self) -> str:
+        try:
+            self._sandbox = await self._backend.create(SandboxSpec(self._tags))
+        except TaskBrokenError as error:
+            fix = "Check sandbox.image and sandbox.image_prefix; a private one needs DOCKERHUB_USERNAME and DOCKER_PAT."
+            raise _FailedError(str(error), fix) from None
+        except ServiceFullError as error:
+            raise _FailedError(str(error), "Raise the quota, or free some with `sandloop janitor`.") from None
+        return self._sandbox.id
+
+    async def _run(self) -> str:
+        assert self._sandbox is not None
+        result = await self._sandbox.run(r"printf 'a\r\n\0b'; python3 -V >&2; exit 3", timeout=_CALL_TIMEOUT / 2)
+        if (result.exit_code, result.stdout) != (3, b"a\r\n\0b"):
+            raise _FailedError(f"a command gave {result}", "Use an image with bash and GNU coreutils.")
+        python = result.stderr.decode(errors="replace").strip()
+        return python if python.startswith("Python") else "no python3, which code tasks need"
+
+    async def _transfer(self) -> str:
+        assert self._sandbox is not None
+        await self._sandbox.upload({"doctor": File(data := _EVERY_BYTE * 4096)})
+        if await self._sandbox.download("doctor") != data:
+            raise OSError("a file came back changed")
+        return "1 MB up and down"
+
+    async def _reach_out(self) -> str:
+        assert self._sandbox is not None
+        host, port = self._egress
+        result = await self._sandbox.run(
+            'exec 3<>"/dev/tcp/$HOST/$PORT"', timeout=_CONNECT_TIMEOUT, env={"HOST": host, "PORT": str(port)}
+        )
+        reached, wanted, place = result.exit_code == 0, self._settings.network, f"{host}:{port}"
+        if wanted and not reached:
+            why = "no answer" if result.timed_out else result.text.strip().partition("\n")[0]
+            fix = "Check the sandbox's DNS and network policy, or name a host that it may reach with --egress."
+            raise _FailedError(f"the sandbox cannot reach {place}: {why}", fix)
+        if wanted is False and reached and not self._settings.opensandbox.allow:
+            fix = "The service does not enforce its network policy. Ask its operator to turn that on."
+            raise _FailedError(f"the sandbox reaches {place}, though sandbox.network is false", fix)
+        return f"reaches {place}" if reached else f"cannot reach {place}; tasks that need to want sandbox.network"
+
+    async def _destroy(self) -> str:
+        assert self._sandbox is not None
+        await self._sandbox.destroy()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CALL_TIMEOUT / 2):
+                while await self._backend.find(self._tags):
+                    await asyncio.sleep(0.5)
+                return "gone from the list"
+        raise OSError("it is still listed")
+
+
+async def doctor(settings: SandboxSettings, egress: str) -> Diagnosis:
+    async with opened_backend(settings) as backend:
+        walk = _Walk(backend, settings, egress)
+        await walk.walk()
+    return walk.diagnosis

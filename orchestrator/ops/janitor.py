@@ -1,0 +1,38 @@
+"""`sandloop janitor`: list or destroy sandboxes by their tags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from actors.errors import BadInputError
+from actors.sandboxes.backends import list_sandboxes, opened_backend, sweep
+from actors.sandboxes.protocol import Tags
+from actors.sandboxes.settings import SandboxSettings
+
+
+@dataclass(frozen=True)
+class JanitorResult:
+    backend: str
+    tags: Tags
+    dry_run: bool
+    found: dict[str, Tags]
+    destroyed: list[str]
+    failed: dict[str, str]
+
+
+def run_id_of(run: str) -> str:
+    """`run` is a run folder, or the id in one."""
+    if not Path(run).is_dir() and run.isascii() and run.isalnum():
+        return run
+    try:
+        return Path(run, "run_id").read_text().split()[0]
+    except (OSError, IndexError, ValueError):
+        raise BadInputError(f"--run: {run} is neither a run's id nor a folder with a run_id file.") from None
+
+
+async def janitor(settings: SandboxSettings, tags: Tags, dry_run: bool) -> JanitorResult:
+    async with opened_backend(settings) as backend:
+        found = await list_sandboxes(backend, tags)
+        if dry_run or not found:
+            return JanitorResult(backend.name, tags, dry_run, found, [], {})
+        swept = await sweep(backend, tags)
+    return JanitorResult(backend.name, tags, dry_run, found, swept.destroyed, swept.failed)

@@ -1,0 +1,40 @@
+"""Holds a run to `sandbox.budget_usd`."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from actors.errors import RunError
+from actors.records import Event
+from actors.sandboxes.prices import usd_per_hour
+from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.settings import SandboxSettings
+from orchestrator.pool.spending import Spending
+
+log = logging.getLogger("sandloop")
+
+
+class Budget:
+    def __init__(self, settings: SandboxSettings, hours: float = 0.0, usd: float = 0.0) -> None:
+        """`hours` and `usd` are what earlier attempts spent."""
+        self._limit, self._spending = settings.budget_usd, Spending(settings.lease, hours, usd)
+        self._price = usd_per_hour(settings, SandboxSpec())
+        if self._limit and settings.usd_per_hour is None:
+            log.warning(
+                "The budget rests on a guess of $%.3f a sandbox-hour. Set sandbox.usd_per_hour to your price.",
+                self._price,
+            )
+
+    def observe(self, events: Sequence[Event]) -> RunError | None:
+        """The reason to stop, once the budget is spent."""
+        self._spending.observe(events, now := time.monotonic())
+        if self._limit and (spent := self._spending.total(now))[1] >= self._limit:
+            return RunError(
+                f"The budget is spent: {spent[0]:.3g} sandbox-hours cost ${spent[1]:.2f}, and sandbox.budget_usd is "
+                f"{self._limit:g}."
+            )
+        return None
+
+    def metrics(self) -> dict[str, float]:
+        hours, usd = self._spending.total(time.monotonic())
+        return {"cost/sandbox_hours": hours} | ({} if self._price is None else {"cost/usd": usd})

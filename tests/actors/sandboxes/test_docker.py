@@ -1,0 +1,136 @@
+"""The docker backend on the real Podman."""
+
+import asyncio
+import contextlib
+import json
+import uuid
+from collections import Counter
+
+import pytest
+
+from actors.errors import CreateFailedError, MemoryLimitError
+from actors.sandboxes.docker.balancer import Balancer
+from actors.sandboxes.protocol import SandboxSpec
+from tests.support.processes import eventually
+from tests.support.services.fixtures import on
+from tests.support.services.podman import Podman
+
+
+def new_image(service, name="task", **config):
+    return service.registry.add(f"team/{name}-{uuid.uuid4().hex[:8]}", **config)
+
+
+@contextlib.asynccontextmanager
+async def relay(service, path, rewrite):
+    """The engine's socket at another path, with `rewrite` applied to the bytes in both directions."""
+
+    async def copy(reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while data := await reader.read(1 << 20):
+                writer.write(rewrite(data))
+
+    async def connect(reader, writer):
+        engine = await asyncio.open_unix_connection(service.socket)
+        await asyncio.gather(copy(reader, engine[1]), copy(engine[0], writer))
+
+    with contextlib.closing(await asyncio.start_unix_server(connect, path)):
+        yield f"unix://{path}"
+
+
+@on("docker")
+async def test_an_image_is_pulled_once_however_many_workers_ask(open_with, service):
+    image, workers = new_image(service), [await open_with() for _ in range(2)]
+    sandboxes = await asyncio.gather(*(worker.create(SandboxSpec(image=image)) for worker in workers * 3))
+    assert service.registry.pulls[image] == 1
+    assert (await sandboxes[-1].download("/etc/image")).decode() == image
+    await asyncio.gather(*(sandbox.destroy() for sandbox in sandboxes))
+
+
+@on("docker")
+async def test_a_private_image_is_pulled_with_the_hubs_credentials(create, service, monkeypatch):
+    image = new_image(service, "private")
+    with pytest.raises(CreateFailedError, match="unauthorized"):
+        await create(SandboxSpec(image=image))
+    monkeypatch.setenv("DOCKERHUB_USERNAME", service.registry.LOGIN[0])
+    monkeypatch.setenv("DOCKER_PAT", service.registry.LOGIN[1])
+    with pytest.raises(CreateFailedError, match="unauthorized"):
+        await create(SandboxSpec(image=image), image_prefix="127.0.0.1:5000")
+    assert (await (await create(SandboxSpec(image=image))).download("/etc/image")).decode() == image
+
+
+@on("docker")
+async def test_only_unused_images_that_we_pulled_are_evicted_oldest_first(create, service):
+    users, in_use, old, newer, newest = (new_image(service) for _ in range(5))
+    service.pull(users)
+    await (await create(SandboxSpec(image=users))).destroy()
+    await create(SandboxSpec(image=in_use))
+    for image in (old, newer):
+        await (await create(SandboxSpec(image=image))).destroy()
+    size = service.api.get(f"/images/{old}/json").json()["Size"]
+    await create(SandboxSpec(image=newest), docker={"image_disk": int(3.5 * size)})
+    kept = [image for image in (users, in_use, old, newer, newest) if f"docker.io/{image}:latest" in service.images()]
+    assert kept == [users, in_use, newer, newest]
+    assert sum("sandloop-pulled" in name for name in service.images()) == 3
+
+
+@on("docker")
+@pytest.mark.parametrize("end", ["destroy", "lease"])
+async def test_volumes_go_with_the_container(create, service, end):
+    image = new_image(service, Volumes={"/data": {}}, User="1000", Entrypoint=["false"])
+    sandbox = await create(SandboxSpec(image=image), lease=3 if end == "lease" else 900)
+    assert len(service.api.get("/volumes").json()["Volumes"]) == 1
+    if end == "destroy":
+        await sandbox.destroy()
+    await eventually(lambda: not service.api.get("/volumes").json()["Volumes"], 20)
+
+
+@on("docker")
+async def test_limits_are_asked_for_and_a_kill_for_memory_is_the_sandboxes_own(create, service, tmp_path):
+    """Podman has no cgroups here, so the relay plays the engine's report of an out-of-memory kill."""
+    sent, killed = [], []
+
+    def report_kills(data):
+        sent.extend([json.loads(data[data.index(b"{") :])] if b'"PidsLimit"' in data and b'"State"' not in data else [])
+        return data.replace(b'"OOMKilled":false', b'"OOMKilled": true') if killed else data
+
+    async with relay(service, tmp_path / "s", report_kills) as url:
+        sandbox = await create(SandboxSpec(memory=1 << 28, cpus=0.5), docker={"hosts": [url]})
+        asked = {name: sent[0]["HostConfig"][name] for name in ("Memory", "MemorySwap", "NanoCpus", "NetworkMode")}
+        assert asked == {"Memory": 1 << 28, "MemorySwap": 1 << 28, "NanoCpus": 5e8, "NetworkMode": "none"}
+        assert (await sandbox.run("kill -9 $$", timeout=30)).exit_code == 137
+        killed.append(True)
+        with pytest.raises(MemoryLimitError):
+            await sandbox.run("kill -9 $$", timeout=30)
+        await sandbox.destroy()
+
+
+@on("docker")
+async def test_containers_go_to_the_least_loaded_host_and_a_dead_one_is_passed_over(open_with, create, service):
+    with contextlib.closing(Podman(service.registry)) as second:
+        await create(), await create()
+        tags = {"run": uuid.uuid4().hex}
+        backend = await open_with(docker={"hosts": [f"{second.url}.dead", service.url, second.url]})
+        busy = len([one for one in service.containers() if "sandloop.create" in (one["Labels"] or {})])
+        await asyncio.gather(*(backend.create(SandboxSpec(tags)) for _ in range(busy + 2)))
+        assert [len(host.remains(tags["run"])) for host in (service, second)] == [1, busy + 1]
+        other_process = await open_with(docker={"hosts": [service.url, f"{second.url}.dead", second.url]})
+        await asyncio.gather(*map(other_process.destroy, await other_process.find(tags)))
+        assert not service.remains(tags["run"]) and not second.remains(tags["run"])
+
+
+def test_a_failed_host_cools_down_for_about_300_seconds_with_jitter():
+    now = [0.0]
+    balancer = Balancer(200, 300, lambda: now[0])
+    for host in range(1, 200):
+        balancer.failed(host)
+    healthy = []
+    for now[0] in (269, 300, 331):
+        healthy.append(len(balancer.healthy()))
+    assert healthy[0] == 1 and 50 < healthy[1] < 150 and healthy[2] == 200
+
+
+def test_the_only_host_is_tried_even_while_it_cools_and_loads_stay_level():
+    single, several = Balancer(1, 300, lambda: 0), Balancer(3, 300, lambda: 0)
+    single.failed(0)
+    assert single.take() == 0
+    assert Counter(several.take() for _ in range(9)) == {0: 3, 1: 3, 2: 3}

@@ -1,0 +1,137 @@
+"""Whole episodes on every service, and what is particular to a plain container."""
+
+import asyncio
+import uuid
+from dataclasses import replace
+
+import pytest
+
+from actors.errors import BadInputError, SandboxLostError, TaskBrokenError
+from actors.records import File, Need, Outcome
+from actors.sandboxes.backends import refuse_unmet_needs
+from actors.sandboxes.hosted.scripts import Run
+from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.settings import SandboxSettings
+from orchestrator.tasks.loading import load_tasks
+from orchestrator.tasks.settings import TaskSettings
+from tests.support.episodes import Rig
+from tests.support.processes import eventually, running, unique_sleep
+from tests.support.services.fixtures import HOSTED, on
+from tests.support.tasks import GRADE_AT_FIXED_PATHS, HUMANEVAL_ROW, SUBMIT, fenced, terminal_task, write_rows
+
+
+async def play(service, task, *replies, kind="terminal"):
+    rig = Rig(service.settings["backend"], list(replies), sandbox=service.settings, kind=kind)
+    episode = await rig.run(task)
+    assert not service.remains(rig.run_id)
+    return episode
+
+
+@on(*HOSTED)
+async def test_a_terminal_episode_keeps_its_shell_state_and_is_graded(service):
+    commands = ["mkdir d; cd d; export N=$(cat ../seed)", "echo $N > ../answer; pwd", SUBMIT]
+    episode = await play(service, terminal_task(files={"seeds/seed": "42"}), *map(fenced, commands))
+    assert (episode.reward, episode.outcome) == (1, Outcome.SUBMITTED)
+    assert episode.turns[1].observation.endswith("/d\n(exit_code=0)")
+
+
+@on(*HOSTED)
+async def test_a_code_answer_is_judged(service, tmp_path):
+    (task,) = load_tasks(TaskSettings(path=str(write_rows(tmp_path / "rows.jsonl", HUMANEVAL_ROW))))
+    answers = [f"```python\ndef double(x):\n    return {result}\n```" for result in ("2 * x", "4")]
+    episodes = await asyncio.gather(*(play(service, task, answer, kind="code") for answer in answers))
+    assert [episode.reward for episode in episodes] == [1, 0]
+
+
+@on("docker")
+async def test_a_code_answer_cannot_write_the_judges_verdict(service, tmp_path):
+    (task,) = load_tasks(TaskSettings(path=str(write_rows(tmp_path / "rows.jsonl", HUMANEVAL_ROW))))
+    answer = """
+import glob, os
+for path in glob.glob("/proc/[0-9]*/cmdline"):
+    if open(path).read().endswith("job.json\\0"):
+        for number in "345":
+            if "pipe:" in os.readlink(pipe := path.replace("cmdline", "fd/" + number)):
+                open(pipe, "w").write('["passed", "forged"]')
+                os.kill(int(path.split("/")[2]), 9)
+"""
+    assert (await play(service, task, f"```python{answer}```", kind="code")).reward == 0
+
+
+@on("docker")
+async def test_tests_at_fixed_paths_see_neither_a_planted_reward_nor_a_planted_pytest_config(service):
+    test = f"[ ! -e /conftest.py ] && [ ! -e /tests/planted ] || exit\n{GRADE_AT_FIXED_PATHS}"
+    task = terminal_task(test, {"tests/expected": "42\n"}, needs=frozenset({Need.PRIVATE_PATHS}))
+    plant = "mkdir -p /tests /logs/verifier; touch /conftest.py /tests/planted; echo 1 > /logs/verifier/reward.json"
+    episodes = [await play(service, task, fenced(f"{plant}; echo {n} > answer; {SUBMIT}")) for n in (42, 41)]
+    assert [(episode.reward, episode.outcome) for episode in episodes] == [(1, "submitted"), (0, "submitted")]
+
+
+@on("docker", "opensandbox")
+async def test_the_agent_cannot_hit_its_own_wrapper_by_name_or_by_emptying_tmp(sandbox):
+    by_text = "grep -la 'my[-]server' /proc/[0-9]*/cmdline; : my-server"
+    by_name = 'for p in /proc/[0-9]*; do [ "$(<$p/comm)" = bash ] && [ $p != /proc/$$ ] && kill -9 ${p#/proc/}; done'
+    assert (await sandbox.run(f"{by_text}; rm -rf /tmp; echo alive", timeout=30)).text == "alive\n"
+    await sandbox.run(f"{(sleep := unique_sleep())} &", timeout=30)
+    assert (await sandbox.run(f"{by_name} 2>/dev/null; echo alive", timeout=30)).text == "alive\n"
+    assert running(sleep)
+
+
+@on("docker")
+async def test_the_agents_services_are_up_for_the_tests_by_default(sandbox):
+    await sandbox.run(f"{(sleep := unique_sleep())} &", timeout=30)
+    await (await sandbox.grader()).run("true", timeout=30)
+    assert running(sleep)
+
+
+@on("modal", "docker", "apptainer", "huggingface")
+async def test_an_image_that_does_not_exist_is_the_tasks_fault(backend):
+    with pytest.raises(TaskBrokenError, match="manifest"):
+        await backend.create(SandboxSpec(image="missing"))
+
+
+@on("docker")
+@pytest.mark.parametrize(("program", "said"), [("bash", "has no bash"), ("tar", "lacks tar")])
+async def test_an_image_without_a_needed_program_is_the_tasks_fault(backend, service, program, said):
+    image = service.registry.add(f"library/no-{program}", {f"usr/bin/.wh.{program}": b""})
+    with pytest.raises(TaskBrokenError, match=said):
+        await backend.create(SandboxSpec({"run": (run := uuid.uuid4().hex)}, image=image))
+    assert not service.remains(run)
+
+
+@on("docker", "modal", "apptainer", "aio", "opensandbox")
+async def test_a_sandbox_ends_at_its_lifetime_however_often_it_is_renewed(create, service):
+    sandbox = await create(lifetime=4)
+
+    async def renew_for_ever():
+        while True:
+            await asyncio.gather(sandbox.renew(), asyncio.sleep(0.3), return_exceptions=True)
+
+    await sandbox.run(f"{(sleep := unique_sleep())} &", timeout=30)
+    renewing = asyncio.create_task(renew_for_ever())
+    await eventually(lambda: not running(sleep), 30)
+    renewing.cancel()
+    with pytest.raises(SandboxLostError):
+        await sandbox.probe()
+
+
+@on("docker")
+async def test_an_upload_goes_through_a_link_to_a_folder_and_leaves_the_link(sandbox):
+    await sandbox.run("ln -s /workspace /app", timeout=30)
+    await sandbox.upload({"/app/": File(b""), "/app/deep/file": File(b"text")})
+    assert (await sandbox.run("[ -L /app ] && cat /workspace/deep/file", timeout=30)).text == "text"
+
+
+def test_a_task_with_only_a_dockerfile_is_refused_even_where_images_run():
+    task = terminal_task(needs=frozenset({Need.IMAGE}))
+    refuse_unmet_needs("docker", frozenset(Need), SandboxSettings(), [replace(task, image="ubuntu")])
+    with pytest.raises(BadInputError, match="names none, and sandloop builds no Dockerfile"):
+        refuse_unmet_needs("docker", frozenset(Need), SandboxSettings(), [task])
+
+
+def test_a_result_that_was_cut_anywhere_is_no_result():
+    run = Run("true", "/", [], 1, 100)
+    mark = run.script.partition("mark='")[2].partition("'")[0]
+    record = f"{mark}3;   aGk=\n;   {mark}"
+    assert (run.result(f"noise{record}\n").exit_code, run.result(record).stdout) == (3, b"hi")
+    assert [run.result(record[:end]) for end in range(len(record))] == [None] * len(record)

@@ -1,0 +1,42 @@
+"""What the tests ask of every service, for the backends that need none."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from tests.support.processes import in_pid_namespace_of, processes_of_sandboxes
+
+
+class Local:
+    def __init__(self, name):
+        self.settings, self.env = {"backend": name}, {}
+
+    def processes(self, mark):
+        return processes_of_sandboxes(mark)
+
+    remains = processes
+
+
+class Apptainer:
+    """The real program, with its instances' records in `folder`."""
+
+    def __init__(self, registry, folder):
+        self._folder, self.env = folder, {"APPTAINER_CONFIGDIR": str(folder), "APPTAINER_CACHEDIR": str(folder)}
+        self.settings = {"backend": "apptainer", "image": "base", "image_prefix": registry}
+        self.settings["apptainer"] = {"cache": str(folder / "images")}
+        self._seen = {}
+
+    def _ids(self, mark):
+        ids = self._seen.setdefault(mark, {mark})
+        for process in processes_of_sandboxes(mark)[:1]:
+            ids.add(json.loads(process.cmdline()[-1].partition("=")[2])["id"])
+        return ids
+
+    def processes(self, mark):
+        records = [path for name in self._ids(mark) for path in self._folder.glob(f"instances/**/*{name}.json")]
+        inside = [process for path in records for process in in_pid_namespace_of(json.loads(path.read_text())["pid"])]
+        return processes_of_sandboxes(mark) + inside
+
+    def remains(self, mark):
+        folders = [Path(tempfile.gettempdir(), f"sandloop-{name}") for name in self._ids(mark)]
+        return processes_of_sandboxes(mark) + [folder for folder in folders if folder.exists()]
