@@ -6,6 +6,7 @@ if its answer is lost, the sandbox is looked for by its `create` tag.
 
 import asyncio
 import contextlib
+import json
 import logging
 import math
 import os
@@ -60,6 +61,15 @@ def _status(error: Exception) -> int | None:
     return error.status_code if isinstance(error, SandboxApiException) else None
 
 
+def _code(error: Exception) -> str:
+    """The SDK reads the server's code only for the statuses that its specification lists."""
+    if not isinstance(error, SandboxApiException):
+        return ""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(error.response_body or b"")["code"])
+    return error.error.code
+
+
 def _may_have_been_admitted(error: SandboxException) -> bool:
     status = _status(error)
     return not status or status in (408, 502, 504)
@@ -93,13 +103,12 @@ class OpenSandbox(HostedBackend):
         self._has_diagnostics = True
 
     def _classify(self, error: Exception) -> EpisodeError:
-        status, message = _status(error), one_line(error)
-        code = error.error.code if isinstance(error, SandboxException) else None
+        status, code, message = _status(error), _code(error), one_line(error)
         if status in (429, 503) or code in _FULL:
             return ServiceFullError(message)
         if status in (401, 403):
             return CredentialsError(f"the server refused the key ({message}). Set OPEN_SANDBOX_API_KEY.")
-        if status == 404 and code and code.endswith("SANDBOX_NOT_FOUND"):
+        if status == 404 and code.endswith("SANDBOX_NOT_FOUND"):
             return SandboxLostError("the sandbox is gone")
         if code == _PULL_FAILED and says_no_such_image(message):
             return TaskBrokenError(message)
@@ -167,7 +176,7 @@ class OpenSandbox(HostedBackend):
                     for duplicate in duplicates:
                         self.in_background(self.destroy(duplicate.id))
                     return best.id
-                if cause.error.code == _NOT_READY:
+                if _code(cause) == _NOT_READY:
                     raise CreateFailedError(
                         f"the server gave up on a sandbox that was stuck Pending: {one_line(cause)}"
                     )
@@ -211,8 +220,7 @@ class OpenSandbox(HostedBackend):
             async with asyncio.timeout(_DIAGNOSTICS_TIMEOUT):
                 events = await self._diagnostics.get_events(sandbox_id, "all")
         except (SandboxException, TimeoutError) as error:
-            code = error.error.code if isinstance(error, SandboxException) else None
-            if self._has_diagnostics and (code == "DIAGNOSTICS_NOT_IMPLEMENTED" or _status(error) == 501):
+            if self._has_diagnostics and (_code(error) == "DIAGNOSTICS_NOT_IMPLEMENTED" or _status(error) == 501):
                 self._has_diagnostics = False
                 log.warning("The OpenSandbox server has no diagnostics, so failed creates come without their events.")
             return ""

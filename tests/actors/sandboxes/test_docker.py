@@ -54,7 +54,7 @@ async def test_a_private_image_is_pulled_with_the_hubs_credentials(create, servi
     monkeypatch.setenv("DOCKERHUB_USERNAME", service.registry.LOGIN[0])
     monkeypatch.setenv("DOCKER_PAT", service.registry.LOGIN[1])
     with pytest.raises(CreateFailedError, match="unauthorized"):
-        await create(SandboxSpec(image=image), image_prefix="127.0.0.1:5000")
+        await create(SandboxSpec(image=image), image_prefix="127.0.0.1:80")
     assert (await (await create(SandboxSpec(image=image))).download("/etc/image")).decode() == image
 
 

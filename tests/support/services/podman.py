@@ -26,6 +26,7 @@ _START = """
 ip link set lo up
 [ ! -d /sys/fs/cgroup/unified ] || mount --bind /sys/fs/cgroup/unified /sys/fs/cgroup
 mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mount -t tmpfs none /dev/shm
+echo 127.0.0.1 localhost docker.io registry-1.docker.io > /run/hosts; mount --bind /run/hosts /etc/hosts
 exec podman system service --time=0 "unix://$0"
 """
 _CONTAINERS = """
@@ -46,11 +47,10 @@ _STORAGE = '[storage]\ndriver = "overlay"\ngraphroot = "{0}/graph"\nrunroot = "{
 _REGISTRIES = """
 unqualified-search-registries = ["docker.io"]
 [[registry]]
-prefix = "docker.io"
-location = "127.0.0.1:5000"
+location = "docker.io"
 insecure = true
 [[registry]]
-location = "127.0.0.1:5000"
+location = "127.0.0.1:80"
 insecure = true
 """
 
@@ -93,7 +93,7 @@ class Podman:
             assert self.process.poll() is None, (folder / "log").read_text()
             time.sleep(0.02)
         self._namespace = os.readlink(f"/proc/{self.process.pid}/ns/mnt")
-        _, self._stop_registry = serve(registry.handle, _listen_in(self.process.pid, 5000))
+        _, self._stop_registry = serve(registry.handle, _listen_in(self.process.pid, 80))
         self.url, self.env = f"unix://{self.socket}", {}
         self.settings = {"backend": "docker", "image": "base", "docker": {"hosts": [self.url]}}
         self.pull("base")
