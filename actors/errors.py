@@ -17,6 +17,10 @@ class ActorLostError(RunError):
     """A Ray actor died or went silent."""
 
 
+class LearnerLostError(ActorLostError):
+    """The run can go on from its last checkpoint."""
+
+
 class EpisodeError(Exception):
     outcome: ClassVar[Outcome] = Outcome.INTERNAL_ERROR
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pkgutil
+import socket
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -61,8 +62,9 @@ class Shell:
         except Exception:
             return _Failure(RunError(f"{self._name} failed in {method}:\n{redact(traceback.format_exc())}"))
 
-    async def ping(self) -> None:
-        """Answers once the actor has a node, and for as long as its event loop runs."""
+    async def ping(self) -> tuple[str, int]:
+        """Answers, with its host and pid, once the actor has a node, and for as long as its event loop runs."""
+        return socket.gethostname(), os.getpid()
 
     async def stacks(self) -> str:
         return format_stacks(asyncio.get_running_loop())
@@ -95,8 +97,9 @@ class Remote(Generic[Part]):
         call: Callable[..., Awaitable[Result]] = self.call
         return partial(call, method)
 
-    async def ping(self) -> None:
-        await self._wait(self._actor.ping.remote())
+    async def ping(self) -> tuple[str, int]:
+        place: tuple[str, int] = await self._wait(self._actor.ping.remote())
+        return place
 
     async def _wait(self, reference: Any) -> Any:
         try:

@@ -20,6 +20,7 @@ from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
 from actors.settings import Delay, Duration, Settings
 from actors.worker.settings import RolloutSettings
+from orchestrator.checkpoints.settings import CheckpointSettings
 from orchestrator.evaluation import EvalSettings
 from orchestrator.pool.settings import PoolSettings
 from orchestrator.scheduler import GrpoSettings
@@ -41,7 +42,7 @@ class RunSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` uses GPUs if the cluster has any.")
     export_every: int = Field(0, ge=0, description="Steps between model exports. The last step is always exported.")
     wait_for_nodes: Delay = Field(30, description="How long a cluster may take to answer, or to grow large enough.")
-    phase_timeout: Duration = Field(2 * 3600, description="Deadline for the start, one training step, or one export.")
+    phase_timeout: Duration = Field(2 * 3600, description="Deadline for the start, one step, export or checkpoint.")
 
     @property
     def folder(self) -> Path:
@@ -60,6 +61,7 @@ class Config(Settings):
     rollout: RolloutSettings = RolloutSettings()
     learner: LearnerSettings = LearnerSettings()
     grpo: GrpoSettings = GrpoSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     wandb: WandbSettings = WandbSettings()
     watchdog: WatchdogSettings = WatchdogSettings()

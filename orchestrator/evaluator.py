@@ -18,7 +18,8 @@ class Evaluator:
 
     async def metrics_if_due(self, step: int) -> dict[str, float]:
         config = self._plan.config
-        if self._plan.eval_tasks and (step % config.eval.every == 0 or step == config.run.steps):
+        due = self._plan.eval_tasks and (step % config.eval.every == 0 or step == config.run.steps)
+        if due and not self._folder.episodes.was_evaluated(step):
             return (await self.evaluate(step)).metrics()
         return {}
 

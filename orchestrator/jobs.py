@@ -5,19 +5,21 @@ from pathlib import Path
 
 from actors.plugins import require_extra
 from actors.sandboxes.backends import check_backend
+from orchestrator.checkpoints.identity import refuse_other_experiment, refuse_unusable_folder
 from orchestrator.cluster.ray_environment import joins_a_cluster, prepare_ray_environment
 from orchestrator.config import Config
 from orchestrator.evaluation import Evaluation
 from orchestrator.plan import Plan, locate_model, plan_evaluation, plan_training
-from orchestrator.run_folder import TrainingResult, refuse_used_folder
+from orchestrator.run_folder import TrainingResult
 from orchestrator.signals import run_until_signalled
 
 
 def train(config: Config) -> TrainingResult:
     """Raises `BadInputError`, `RunError`, or `KeyboardInterrupt` once everything is cleaned up."""
     plan = plan_training(config)
-    refuse_used_folder(config.run.folder)
+    refuse_unusable_folder(config.run.folder)
     plan = _ready_for_ray(plan)
+    refuse_other_experiment(config.run.folder, plan.config)
     from orchestrator.wiring import run_training
 
     return run_until_signalled(run_training(plan))

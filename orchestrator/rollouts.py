@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from actors.records import Batch, Episode, Sample
 from orchestrator.advantages import advantages, counted_rewards
@@ -59,21 +59,39 @@ class Rollouts:
         self._closing = False
         self._tally = Tally()
         self._unsaved: list[StoredEpisode] = []
-        self._listed: set[str] = set()
+        if folder.resumed:
+            self.scheduler.restore(folder.resumed.state["scheduler"])
+        self._listed = set(self.scheduler.set_aside)
+        self._unused: list[Group] = []
+        self._final_state: dict[str, Any] | None = None
         self._in_training: list[Group] = []
 
     async def __aenter__(self) -> Self:
         self._refill()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    def halt(self) -> None:
+        """End every running group, and start no more."""
         self._closing = True
         for _task, stop in self._running.values():
             stop.set()
-        await asyncio.gather(*(task for task, _stop in self._running.values()))
-        for group in (*self._in_training, *self.scheduler.ready):
+
+    async def __aexit__(self, *_: object) -> None:
+        self.halt()
+        self._final_state = await self.state()
+        for group in (*self._in_training, *self.scheduler.ready, *self._unused):
             self._drop(Fate.UNUSED, group)
         self._save_untrained()
+
+    async def state(self) -> dict[str, Any]:
+        """For a checkpoint. Each group so far is then either in a file that it lists, or will be sampled again."""
+        if self._final_state:
+            return self._final_state
+        while stopping := [task for task, stop in self._running.values() if stop.is_set()]:
+            await asyncio.wait(stopping)
+        self._refill()
+        self._save_untrained()
+        return {"scheduler": self.scheduler.state(), "untrained_files": self._folder.episodes.untrained_files()}
 
     def describe(self) -> str:
         size, scheduler = self._config.grpo.prompts_per_step, self.scheduler
@@ -81,7 +99,7 @@ class Rollouts:
         return f"{min(len(scheduler.ready), size)} of {size} groups ready, {len(scheduler.running)} running{dropped}"
 
     async def batches(self) -> AsyncIterator[Harvest]:
-        for step in range(1, self._config.run.steps + 1):
+        for step in range(self.scheduler.version + 1, self._config.run.steps + 1):
             async with self._watchdog.phase("rollouts"):
                 self._in_training = await self._next_groups()
             yield self._harvest(step, self._in_training)
@@ -106,8 +124,9 @@ class Rollouts:
         tally, self._tally = self._tally, Tally()
         return Harvest(Batch(step, samples), trained, tally)
 
-    def advance(self, harvest: Harvest) -> None:
-        """The batch is trained, and every engine has the new weights."""
+    def record(self, harvest: Harvest) -> None:
+        """The batch is trained."""
+        self.scheduler.trained()
         step, trained = harvest.batch.step, {one.episode.id for one in harvest.trained}
         for group in self._in_training:
             self._report(Fate.TRAINED, group, step=step)
@@ -115,6 +134,9 @@ class Rollouts:
         self._in_training = []
         self._folder.episodes.write_trained(step, harvest.trained)
         self._save_untrained()
+
+    def advance(self, step: int) -> None:
+        """Every engine has this step's weights."""
         for order in self.scheduler.advance(step):
             self._running[order.number][1].set()
         self._refill()
@@ -125,7 +147,7 @@ class Rollouts:
         for task_id in self.scheduler.set_aside.keys() - self._listed:
             self._listed.add(task_id)
             self._folder.journal.emit("task_set_aside", task_id=task_id, error=self.scheduler.set_aside[task_id])
-        for order in self.scheduler.start_groups():
+        for order in () if self._closing else self.scheduler.start_groups():
             stop = asyncio.Event()
             self._running[order.number] = (
                 asyncio.create_task(self._run(order, stop), name=f"group {order.number}"),
@@ -136,8 +158,8 @@ class Rollouts:
         size, temperature = self._config.grpo.samples_per_prompt, self._config.rollout.temperature
         try:
             episodes = await self._runner.run(order.task, f"g{order.number}", size, temperature, order.version, stop)
-            if self._closing:
-                self._drop(Fate.UNUSED, Group(order, episodes))
+            if self._closing and order.number in self.scheduler.running:
+                self._unused.append(Group(order, episodes))
                 return
             if not stop.is_set():
                 self._tally.add(episodes)
@@ -145,6 +167,7 @@ class Rollouts:
             self._refill()
         except Exception as error:
             self._failure = error
+            self._unused.append(Group(order, ()))
         finally:
             del self._running[order.number]
             self._changed.set()

@@ -2,9 +2,9 @@
 
 import fcntl
 import json
-import shutil
+import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +13,23 @@ from typing import TextIO
 import tomli_w
 
 from actors.errors import BadInputError
+from actors.records import Task
+from orchestrator.checkpoints.identity import ELSEWHERE, digest_of, refuse_other_experiment, refuse_unusable_folder
+from orchestrator.checkpoints.store import Checkpoint, CheckpointStore
 from orchestrator.config import Config
 from orchestrator.telemetry.episode_store import EpisodeStore
-from orchestrator.telemetry.journal import FORMAT, Journal, JsonLines
+from orchestrator.telemetry.journal import FORMAT, Journal, JsonLines, read_lines, replace_text
+
+_SWEPT_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    tag: str
+    """Partly random, so that two copies of a folder never take each other's sandboxes for their own strays."""
+    ended: tuple[str, ...]
+    """The tags of earlier attempts that are known to be over, because this one holds the very lock that they held."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +37,21 @@ class RunFolder:
     path: Path
     run_id: str
     """Random, and on every sandbox of the run as a tag. It stays the same in every attempt."""
-    attempt: int
+    attempt: Attempt
     journal: Journal
     metrics: JsonLines
     episodes: EpisodeStore
+    checkpoints: CheckpointStore
+    resumed: Checkpoint | None
+
+    @property
+    def step(self) -> int:
+        """The step after which this attempt starts."""
+        return self.resumed.step if self.resumed else 0
+
+    def flush(self) -> None:
+        self.journal.flush()
+        self.metrics.flush()
 
     def model(self, step: int) -> Path:
         return self.path / "models" / f"step-{step}"
@@ -43,27 +68,16 @@ class TrainingResult:
     seconds: float
 
 
-def refuse_used_folder(path: Path) -> None:
-    """A run that ended before its first step has nothing worth keeping, so its folder may be used again."""
-    if path.exists() and not path.is_dir():
-        raise BadInputError(f"run.dir: {path} is a file.")
-    if any(path.glob("episodes/step-*")) or any(path.glob("models/*")):
-        raise BadInputError(
-            f"run.dir: {path} holds an earlier run. Choose another --run.name or --run.dir, or remove it."
-        )
-    if (path / "config.toml").exists() and not (path / "run_id").exists():
-        raise BadInputError(f"run.dir: {path} has a config.toml that no run wrote, and it would be overwritten.")
-
-
-def _next_attempt(path: Path, id_file: TextIO) -> tuple[str, int]:
-    """A copy of a run folder gets an id of its own, or it would sweep the sandboxes of its original."""
+def _next_attempt(path: Path, id_file: TextIO, locked: bool) -> tuple[str, Attempt]:
+    """A copy of a run folder must not sweep the sandboxes of its original, nor write to its wandb run."""
     id_file.seek(0)
-    run_id, record = id_file.read().strip(), path / "attempt.json"
+    run_id, record, inode = id_file.read().strip(), path / "attempt.json", os.fstat(id_file.fileno()).st_ino
     try:
         last = json.loads(record.read_bytes())
-        attempt, original = int(last["attempt"]), Path(last["folder"], "run_id")
+        number, original = int(last["attempt"]) + 1, Path(last["folder"], "run_id")
+        ended = tuple(last["tags"]) if locked and last["inode"] == inode else ()
     except (OSError, ValueError, KeyError, TypeError):
-        attempt, original = 0, path / "run_id"
+        number, original, ended = 1, path / "run_id", ()
     with suppress(OSError):
         if not original.samefile(path / "run_id") and original.read_text().strip() == run_id:
             run_id = ""
@@ -71,13 +85,40 @@ def _next_attempt(path: Path, id_file: TextIO) -> tuple[str, int]:
         run_id = uuid.uuid4().hex[:16]
         id_file.truncate(0)
         print(run_id, file=id_file, flush=True)
-    record.write_text(json.dumps({"format": FORMAT, "attempt": attempt + 1, "folder": str(path.resolve())}))
-    return run_id, attempt + 1
+    attempt = Attempt(number, f"{number}-{uuid.uuid4().hex[:8]}", ended)
+    fields = {"attempt": number, "tags": [*ended, attempt.tag][-_SWEPT_ATTEMPTS:], "inode": inode}
+    replace_text(record, json.dumps({"format": FORMAT, "folder": str(path.resolve()), **fields}))
+    return run_id, attempt
+
+
+def _cut_back(path: Path, to: Checkpoint | None, attempt: int) -> None:
+    """Exports of the steps that are lost are kept, under another name."""
+    step = to.step if to else 0
+    EpisodeStore(path / "episodes").cut_back(step, to.state["untrained_files"] if to else [])
+    rows = [row for row in read_lines(path / "metrics.jsonl") if to and row["training_step"] <= step]
+    replace_text(path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    for model in path.glob("models/step-*"):
+        if model.name[5:].isdigit() and int(model.name[5:]) > step:
+            model.rename(model.with_name(f"abandoned-{attempt - 1}-{model.name}"))
+
+
+def _checkpoint_to_resume(path: Path, config: Config, tasks: Sequence[Task]) -> Checkpoint | None:
+    refuse_other_experiment(path, config)
+    checkpoint = CheckpointStore(path / "checkpoints").newest_whole()
+    if checkpoint and checkpoint.state["tasks"] != digest_of(tasks):
+        raise BadInputError(
+            f"run.dir: {path} was trained on other tasks: {config.tasks.path} has changed, or the eval settings that "
+            f"hold some out. {ELSEWHERE}"
+        )
+    if checkpoint and checkpoint.step > config.run.steps:
+        raise BadInputError(f"run.steps is {config.run.steps}, but {path} has already reached step {checkpoint.step}.")
+    return checkpoint
 
 
 @contextmanager
-def open_run_folder(path: Path, config: Config) -> Iterator[RunFolder]:
-    refuse_used_folder(path)
+def open_run_folder(path: Path, config: Config, tasks: Sequence[Task] = ()) -> Iterator[RunFolder]:
+    """Locks the folder, and cuts it back to its last checkpoint. `tasks` are those to train on."""
+    refuse_unusable_folder(path)
     earlier = (path / "run_id").exists()
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -87,20 +128,36 @@ def open_run_folder(path: Path, config: Config) -> Iterator[RunFolder]:
     with id_file:
         try:
             fcntl.flock(id_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = True
         except BlockingIOError:
             raise BadInputError(
                 f"run.dir: another run is using {path}. Choose another --run.name or --run.dir."
             ) from None
         except OSError:
-            pass  # Some network file systems have no locks.
-        run_id, attempt = _next_attempt(path, id_file)
+            locked = False  # Some network file systems have no locks.
+        resumed, checkpoints = _checkpoint_to_resume(path, config, tasks), CheckpointStore(path / "checkpoints")
+        run_id, attempt = _next_attempt(path, id_file, locked)
         if earlier:
-            shutil.rmtree(path / "episodes", ignore_errors=True)
-        (path / "config.toml").write_text(tomli_w.dumps(config.shareable()), encoding="utf-8")
+            _cut_back(path, resumed, attempt.number)
+            checkpoints.remove_partial()
+        if tasks and config.checkpoint.enabled:
+            checkpoints.folder.mkdir(exist_ok=True)
+        elif checkpoints.folder.is_dir():
+            (checkpoints.folder / "latest").touch()  # Its steps are then no longer taken to be expendable.
+        replace_text(path / "config.toml", tomli_w.dumps(config.shareable()))
         with closing(Journal(path / "events.jsonl")) as journal, closing(JsonLines(path / "metrics.jsonl")) as metrics:
-            journal.emit("run_started", format=FORMAT, run_id=run_id, attempt=attempt, name=config.run.name)
+            journal.emit(
+                "run_started",
+                format=FORMAT,
+                run_id=run_id,
+                attempt=attempt.number,
+                step=resumed.step if resumed else 0,
+                name=config.run.name,
+            )
             try:
-                yield RunFolder(path, run_id, attempt, journal, metrics, EpisodeStore(path / "episodes"))
+                yield RunFolder(
+                    path, run_id, attempt, journal, metrics, EpisodeStore(path / "episodes"), checkpoints, resumed
+                )
             except BaseException as error:
                 journal.emit("run_ended", ok=False, error=str(error) or type(error).__name__)
                 raise

@@ -1,11 +1,11 @@
 """Decides which groups start, and what becomes of each that finishes. Pure: no I/O, and time comes from a clock."""
 
-import itertools
 import random
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 from pydantic import Field
 
@@ -94,8 +94,12 @@ class Scheduler:
         self.ready: list[Group] = []
         self.set_aside: dict[str, str] = {}
         """Why each of these tasks is no longer drawn."""
-        self._draws = self._shuffled_for_ever(random.Random(seed))
-        self._numbers = itertools.count(1)
+        self._random = random.Random(seed)
+        self._epoch: deque[Task] = deque()
+        self._last_number = 0
+        self._in_training: list[Order] = []
+        self._interrupted: deque[tuple[int, Task]] = deque()
+        """Groups that an earlier attempt started and did not train. They keep their numbers, and so their seeds."""
         self._again: deque[Task] = deque()
         self._dropped: list[tuple[Fate, Group]] = []
         self._batches_taken = self._filtered = self._idle_steps = 0
@@ -105,10 +109,41 @@ class Scheduler:
         self._outage_began = self._paused_until = 0.0
         self._stop: str | None = None
 
-    def _shuffled_for_ever(self, draw: random.Random) -> Iterator[Task]:
-        while usable := [task for task in self._tasks if task.id not in self.set_aside]:
-            draw.shuffle(usable)
-            yield from (task for task in usable if task.id not in self.set_aside)
+    def _draw(self) -> Task | None:
+        while self._epoch and self._epoch[0].id in self.set_aside:
+            self._epoch.popleft()
+        if not self._epoch:
+            self._random.shuffle(usable := [task for task in self._tasks if task.id not in self.set_aside])
+            self._epoch = deque(usable)
+        return self._epoch.popleft() if self._epoch else None
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint, as JSON holds it. Of an untrained group it keeps only the task."""
+        orders = [*self._in_training, *self.running.values(), *(group.order for group in self.ready)]
+        untrained = [*((order.number, order.task) for order in orders), *self._interrupted]
+        return {
+            "version": self._batches_taken - bool(self._in_training),
+            "random": self._random.getstate(),
+            "epoch": [task.id for task in self._epoch],
+            "last_number": self._last_number,
+            "untrained": sorted((number, task.id) for number, task in untrained),
+            "again": [task.id for task in self._again],
+            "set_aside": dict(self.set_aside),
+            "task_failures": dict(self._task_failures),
+            "some_task_worked": self._some_task_worked,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """The counts towards a stop start anew: whoever starts a stopped run again has mended something."""
+        tasks = {task.id: task for task in self._tasks}
+        self.version = self._batches_taken = state["version"]
+        generator, words, spare = state["random"]
+        self._random.setstate((generator, tuple(words), spare))
+        self._epoch, self._again = (deque(tasks[name] for name in state[key]) for key in ("epoch", "again"))
+        self._interrupted = deque((number, tasks[name]) for number, name in state["untrained"])
+        self._last_number, self._some_task_worked = state["last_number"], state["some_task_worked"]
+        if len(state["set_aside"]) < len(tasks):
+            self.set_aside, self._task_failures = dict(state["set_aside"]), Counter(state["task_failures"])
 
     def start_groups(self) -> list[Order]:
         """The groups to start now."""
@@ -118,8 +153,11 @@ class Scheduler:
         )
         orders = []
         for _ in range(wanted if self._clock() >= self._paused_until else 0):
-            if task := self._again.popleft() if self._again else next(self._draws, None):
-                orders.append(Order(next(self._numbers), task, self.version))
+            if self._interrupted:
+                orders.append(Order(*self._interrupted.popleft(), self.version))
+            elif task := self._again.popleft() if self._again else self._draw():
+                self._last_number += 1
+                orders.append(Order(self._last_number, task, self.version))
         self.running |= {order.number: order for order in orders}
         return orders
 
@@ -183,6 +221,7 @@ class Scheduler:
         self.ready.sort(key=lambda group: group.order.number)
         batch, self.ready = self.ready[: settings.prompts_per_step], self.ready[settings.prompts_per_step :]
         self._batches_taken += 1
+        self._in_training = [group.order for group in batch]
         self._filtered = 0
         rewards = [counted_rewards(group.episodes, settings.mask_infra_failed).values() for group in batch]
         self._idle_steps = 0 if any(map(has_spread, rewards)) else self._idle_steps + 1
@@ -195,9 +234,14 @@ class Scheduler:
             )
         return batch
 
+    def trained(self) -> None:
+        """Note that the learners have taken their step on the last batch."""
+        self._in_training = []
+
     def advance(self, version: int) -> list[Order]:
         """Note that every engine has these weights. Returns the running groups that must be cancelled as stale."""
         self.version = version
+        self.trained()
         oldest = version - self._settings.staleness_bound
         finished = [group for group in self.ready if group.oldest_version < oldest]
         self.ready = [group for group in self.ready if group.oldest_version >= oldest]

@@ -3,10 +3,12 @@
 import logging
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from pathlib import Path
 
+from actors.errors import LearnerLostError
 from orchestrator.cluster.fleet import Fleet, running_fleet
 from orchestrator.cluster.ray_session import ray_session, wait_for_head
 from orchestrator.evaluation import Evaluation
@@ -15,7 +17,7 @@ from orchestrator.groups import GroupRunner
 from orchestrator.loop import Loop
 from orchestrator.plan import Plan
 from orchestrator.run_folder import RunFolder, TrainingResult, open_run_folder
-from orchestrator.telemetry.journal import FORMAT
+from orchestrator.telemetry.journal import FORMAT, read_lines
 from orchestrator.telemetry.progress import Progress
 from orchestrator.telemetry.wandb_sink import WandbSink
 from orchestrator.telemetry.watchdog import Watchdog
@@ -35,11 +37,43 @@ async def _started(plan: Plan, folder: RunFolder) -> AsyncIterator[tuple[Fleet, 
 
 
 async def run_training(plan: Plan) -> TrainingResult:
+    """After a learner's death it starts again from the run folder, just as the same command would."""
     config, began = plan.config, time.monotonic()
+    restarts: Counter[int] = Counter()
+    while True:
+        try:
+            with open_run_folder(config.run.folder, config, plan.train_tasks) as folder:
+                set_aside = await _attempt(plan, folder)
+            break
+        except LearnerLostError as error:
+            restarts[folder.step] += 1
+            if not config.checkpoint.enabled or restarts[folder.step] > config.checkpoint.restarts:
+                raise
+            log.warning("The run goes back to its last checkpoint, as %s", error)
+    held_out = [row["eval/scores"] for row in read_lines(folder.path / "metrics.jsonl") if "eval/scores" in row]
+    return TrainingResult(
+        steps=config.run.steps,
+        run_dir=str(folder.path),
+        model=str(folder.model(config.run.steps)),
+        held_out_before=held_out[0] if held_out else None,
+        held_out_after=held_out[-1] if held_out else None,
+        set_aside=set_aside,
+        seconds=time.monotonic() - began,
+    )
+
+
+async def _attempt(plan: Plan, folder: RunFolder) -> dict[str, str]:
+    """Returns the tasks that were set aside."""
+    config, last = plan.config, plan.config.run.steps
+    evaluated = not plan.eval_tasks or folder.episodes.was_evaluated(last)
+    if folder.resumed and folder.step == last and folder.model(last).exists() and evaluated:
+        log.info("%s is already trained to step %d. Raise --run.steps to go on.", folder.path, last)
+        return dict(folder.resumed.state["scheduler"]["set_aside"])
+    counts = len(plan.train_tasks), config.env.kind, len(plan.eval_tasks)
+    log.info("Training %s on %d %s tasks, with %d held out, in %s.", config.model.name, *counts, folder.path)
+    if folder.resumed:
+        log.info("Resuming after step %d.", folder.step)
     with ExitStack() as stack:
-        folder = stack.enter_context(open_run_folder(config.run.folder, config))
-        counts = len(plan.train_tasks), config.env.kind, len(plan.eval_tasks)
-        log.info("Training %s on %d %s tasks, with %d held out, in %s.", config.model.name, *counts, folder.path)
         sinks: list[Callable[[dict[str, float]], None]] = [lambda row: folder.metrics.write([row])]
         if config.wandb.enabled:
             wandb = WandbSink(config.wandb, folder.path, folder.run_id, config.run.name, config.shareable())
@@ -49,16 +83,7 @@ async def run_training(plan: Plan) -> TrainingResult:
             await loop.run()
     if not loop.metrics.steps_with_signal:
         log.warning("Nothing was learned: in every group all episodes got the same reward. Try `sandloop check`.")
-    held_out = loop.metrics.held_out
-    return TrainingResult(
-        steps=config.run.steps,
-        run_dir=str(folder.path),
-        model=str(folder.model(config.run.steps)),
-        held_out_before=held_out[0] if held_out else None,
-        held_out_after=held_out[-1] if held_out else None,
-        set_aside=loop.rollouts.scheduler.set_aside,
-        seconds=time.monotonic() - began,
-    )
+    return loop.rollouts.scheduler.set_aside
 
 
 async def run_evaluation(plan: Plan) -> tuple[Evaluation, Path]:

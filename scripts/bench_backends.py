@@ -28,7 +28,7 @@ from actors.sandboxes.settings import BACKENDS, SandboxSettings
 from actors.worker.env_worker import raise_descriptor_limit
 from tests.support.services.hollow import hollow_service, real_service
 
-ROUNDS = 5
+ROUNDS, TARGET = 5, 3
 
 
 def serve(name: str, real: bool, pipe: Connection) -> None:
@@ -101,6 +101,8 @@ def main() -> None:
         print(f"{name:<12}", *(f"{key} {value:.2f}" for key, value in results[name].items()), sep="  ", file=sys.stderr)
     if arguments.json:
         print(json.dumps(results))
+    if not arguments.real and (slow := [name for name in results if results[name]["round_over_one_call"] >= TARGET]):
+        sys.exit(f"A round took {TARGET} times as long as one call, or longer, on: {', '.join(slow)}")
 
 
 if __name__ == "__main__":

@@ -13,11 +13,13 @@ from typing import Any, TypeVar
 import psutil
 import ray
 
+from actors.errors import RunError
+from actors.learner import shipping
 from actors.learner.settings import LearnerSpec
 from actors.records import Batch
 
 T = TypeVar("T")
-_CHUNK = 64 << 20
+_FULL = 1 << 20
 
 
 class Learner:
@@ -25,7 +27,7 @@ class Learner:
         self._spec, self._rank = spec, rank
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="learner")
         self._listener: socket.socket | None = None
-        self._export: str | None = None
+        self._scratch: Path | None = None
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
@@ -63,18 +65,49 @@ class Learner:
 
         return await self._on_thread(publish)
 
-    async def export(self) -> dict[str, int]:
-        """Export to this node's disk, and return each file's size. The driver may be on another node."""
-        self._export = folder = tempfile.mkdtemp(prefix="sandloop-export-")
-        await self._on_thread(lambda: self._trainer.export(folder))
-        return {
-            str(path.relative_to(folder)): path.stat().st_size for path in Path(folder).rglob("*") if path.is_file()
-        }
+    def _new_scratch(self) -> Path:
+        self._scratch = Path(tempfile.mkdtemp(prefix="sandloop-learner-"))
+        return self._scratch
 
-    async def read_export(self, name: str, offset: int) -> bytes:
-        with open(f"{self._export}/{name}", "rb") as file:
-            return os.pread(file.fileno(), _CHUNK, offset)
+    async def export(self) -> list[str]:
+        """Export to this node's disk, and return the files' names. The driver may be on another node."""
+        folder = self._new_scratch()
+        await self._on_thread(lambda: self._trainer.export(str(folder)))
+        return shipping.files_in(folder)
 
-    async def remove_export(self) -> None:
-        if self._export:
-            shutil.rmtree(self._export, ignore_errors=True)
+    async def save(self, destination: Path) -> tuple[dict[str, shipping.Fingerprint], bool]:
+        """Returns this rank's files, and whether they are already at the driver's `destination`."""
+        shared = destination.parent.is_dir()
+        folder = destination if shared else self._new_scratch()
+
+        def save() -> dict[str, shipping.Fingerprint]:
+            try:
+                self._trainer.save(str(folder))
+                for name in (names := shipping.files_in(folder)):
+                    shipping.flush(folder / name)
+            except (OSError, RuntimeError) as error:
+                # torch reports a full disk as a wrong position in its archive.
+                full = folder.parent.is_dir() and shutil.disk_usage(folder.parent).free < _FULL
+                raise RunError(f"the disk of {folder.parent} is full" if full else str(error)) from None
+            return {name: shipping.fingerprint(folder / name) for name in names}
+
+        return await self._on_thread(save), shared
+
+    async def sees(self, path: Path) -> bool:
+        return path.exists()
+
+    async def load(self, source: Path | None) -> None:
+        """None stands for the files that `receive` was sent."""
+        await self._on_thread(lambda: self._trainer.load(str(source or self._scratch)))
+
+    async def send(self, name: str, offset: int) -> bytes:
+        assert self._scratch is not None
+        return await asyncio.to_thread(shipping.read_chunk, self._scratch / name, offset)
+
+    async def receive(self, name: str, chunk: bytes) -> None:
+        await asyncio.to_thread(shipping.append_chunk, (self._scratch or self._new_scratch()) / name, chunk)
+
+    async def remove_scratch(self) -> None:
+        if folder := self._scratch:
+            self._scratch = None
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

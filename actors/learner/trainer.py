@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from actors.modeling.loading import load_model
 from actors.records import Batch
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+_TAG = "deepspeed"
 # These are averaged over every trained token. The others are known only for the tokens that were computed.
 _OVER_WHOLE_BATCH = ("loss/policy_avg", "loss/kl_avg", "loss/total_avg", "policy/clipfrac_avg")
 
@@ -60,6 +62,8 @@ class Trainer:
             "gradient_clipping": settings.max_grad_norm,
             "bf16": {"enabled": self._model.dtype == torch.bfloat16},
             "zero_optimization": {"stage": self._stage},
+            # Each rank is its node's first, so it saves and loads a folder that needs no other rank's.
+            "checkpoint": {"use_node_local_storage": True},
         }
         self._engine = self._deepspeed.initialize(model=self._model, optimizer=optimizer, config=config)[0]
         # With no optimiser wrapper DeepSpeed reports no gradient norm, so we reduce the gradients and take it.
@@ -142,6 +146,18 @@ class Trainer:
             with self._deepspeed.zero.GatheredParameters(parameter, enabled=self._stage == 3):
                 tensor = parameter.detach().to("cpu", copy=self._stage == 3)
             yield name, tensor
+
+    def save(self, folder: str) -> None:
+        """A step draws no random number, so weights and optimiser are all of its state."""
+        self._engine.save_checkpoint(folder, tag=_TAG, save_latest=False)
+        # On loading, DeepSpeed wants every rank's optimiser file to exist, though it reads only its own.
+        for own in list(Path(folder, _TAG).glob("*_optim_states.pt")):
+            for rank in range(self._ranks):
+                own.with_name(own.name.replace(f"pp_rank_{self._rank}_", f"pp_rank_{rank}_")).touch()
+
+    def load(self, folder: str) -> None:
+        if self._engine.load_checkpoint(folder, tag=_TAG)[0] is None:
+            raise RunError(f"Learner {self._rank} found no state in {folder}.")
 
     def export(self, folder: str) -> None:
         """Rank 0 writes the model and its tokenizer in Hugging Face format."""

@@ -12,6 +12,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import tempfile
 import uuid
 from pathlib import Path
@@ -62,6 +63,7 @@ class Apptainer(HostedBackend):
         self.program = program
         self.env = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
         self._cache = Path(settings.apptainer.cache).expanduser().absolute()
+        self._watchers: dict[str, asyncio.subprocess.Process] = {}
         self._builds: dict[str, asyncio.Task[Path]] = {}
 
     async def _build(self, pull: Pull) -> Path:
@@ -149,6 +151,7 @@ class Apptainer(HostedBackend):
         said = b""
         async for line in watcher.stdout:
             if line == b"started\n":
+                self._watchers[sandbox_id] = watcher
                 return _Link(self, sandbox_id, watcher)
             said += line
         await watcher.wait()
@@ -161,7 +164,14 @@ class Apptainer(HostedBackend):
         return await asyncio.to_thread(find_labelled, self.name)
 
     async def _destroy(self, sandbox_id: str) -> None:
-        await asyncio.to_thread(ask_to_end, sandbox_id)
+        if watcher := self._watchers.get(sandbox_id):
+            with contextlib.suppress(ProcessLookupError):
+                watcher.terminate()
+                watcher.send_signal(signal.SIGCONT)
+            await watcher.wait()
+            self._watchers.pop(sandbox_id, None)
+        else:
+            await asyncio.to_thread(ask_to_end, sandbox_id)
         if _folder_of(sandbox_id).exists():  # Its watcher was killed.
             await self.call(["instance", "stop", "--force", f"sandloop-{sandbox_id}"])
             await asyncio.to_thread(remove_folder, str(_folder_of(sandbox_id)))

@@ -154,6 +154,8 @@ async def sweep(backend: Backend, tags: Tags) -> Swept:
     swept = Swept()
     for _ in range(_SWEEP_ROUNDS):
         if not (left := (await list_sandboxes(backend, tags)).keys() - set(swept.destroyed)):
-            return Swept(swept.destroyed)
+            swept.failed.clear()
+            break
         await destroy_all(backend, sorted(left), swept)
+    swept.failed |= {f"any on {address}": why for address, why in getattr(backend, "unlisted", {}).items()}
     return swept

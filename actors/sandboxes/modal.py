@@ -20,10 +20,15 @@ from actors.sandboxes.settings import SandboxSettings
 
 _MAX_LIFETIME = 24 * 3600
 _STDIN_PIECE = 1 << 20
-# The added Python lands in /usr/local, where it would hide the image's own, and with that the image's pytest.
-_PREFER_OWN_PYTHON = b"""
-if own=$(type -aP python3 | grep -v -m 1 ^/usr/local/bin/); then
-  cd /usr/local/bin && rm -f python3 python3.* pip pip3 pip3.* && ln -sf "$own" python
+# The added Python takes the name /usr/local/bin/python3, and would hide the image's own, with the image's pytest.
+# One of the same version in that place keeps its packages.
+_PREFER_OWN_PYTHON = """
+cd /usr/local/bin || exit
+own=$(compgen -G "$PWD/python3.*" | grep -E '3[.][0-9]+$' | grep -vx "$PWD/python{added}" | head -n 1)
+[[ $own || $(compgen -G "../lib/python{added}/site-packages/*pytest*") ]] ||
+  own=$(type -aP python3 | grep -v -m 1 ^/usr/local/bin/)
+if [[ $own ]]; then
+  rm -f pip pip3 && ln -sf "$own" python3 && ln -sf "$own" python
 fi && echo preferred
 """
 
@@ -110,7 +115,8 @@ class Modal(HostedBackend):
         )
         link = _Link(await self._commit(spec, request))
         self._tags[link.id] = spec.tags
-        if add_python and "preferred" not in (printed := await link.execute(_PREFER_OWN_PYTHON)):
+        prefer_own = _PREFER_OWN_PYTHON.format(added=settings.modal.add_python).encode()
+        if add_python and "preferred" not in (printed := await link.execute(prefer_own)):
             raise ServiceError(f"the image's own python3 cannot be put first: {printed}")
         return link
 

@@ -1,7 +1,7 @@
 """Sandboxes of an OpenSandbox server. Creates, leases and lists go to the server; commands go straight to a sandbox.
 
-A create has no idempotency key, and a gateway can answer 504 after the pod was made. So a create is sent once, and
-if its answer is lost, the sandbox is looked for by its `create` tag.
+A create has no idempotency key, and a gateway can answer 504 after the pod was made. So when its answer is lost,
+the sandbox is looked for by its `create` tag.
 """
 
 import asyncio
@@ -72,7 +72,8 @@ def _code(error: Exception) -> str:
 
 def _may_have_been_admitted(error: SandboxException) -> bool:
     status = _status(error)
-    return not status or status in (408, 502, 504)
+    # A 503 without a code is a gateway's, whose connection to the server may have broken after the request.
+    return not status or status in (408, 502, 504) or (status == 503 and _code(error) == "UNEXPECTED_RESPONSE")
 
 
 class OpenSandbox(HostedBackend):
@@ -145,17 +146,28 @@ class OpenSandbox(HostedBackend):
 
     async def _start(self, spec: SandboxSpec) -> Link:
         began = time.monotonic()
-        try:
-            sandbox_id = await self._commit(spec, self._request(spec))
-        except SandboxException as error:
-            if not _may_have_been_admitted(error):
-                raise
-            sandbox_id = await self._adopt(spec, began, error)
+        sandbox_id = await self._admitted(spec, began)
         link = _Link(self, await self._wait_until_ready(sandbox_id, began))
         if self.settings.lease < _MIN_LEASE or time.monotonic() - began > self.settings.lease / 50:
             with contextlib.suppress(SandboxException):
                 await link.renew()
         return link
+
+    async def _admitted(self, spec: SandboxSpec, began: float) -> str:
+        while True:
+            try:
+                return await self._commit(spec, self._request(spec))
+            except SandboxException as error:
+                if not _may_have_been_admitted(error):
+                    raise
+                if _code(error) != _NOT_READY:
+                    return await self._adopt(spec, began, error)
+                # The server has deleted it, by default after 60 s, and a new node takes longer than that.
+                if not await self._pause(began):
+                    raise CreateFailedError(
+                        f"the server gave up on a sandbox that was stuck Pending: {one_line(error)}. Check the image's "
+                        "name and the cluster's room, or raise the server's kubernetes.sandbox_create_timeout_seconds."
+                    ) from None
 
     async def _pause(self, began: float) -> bool:
         """Longer the longer it has been, so that waiting sandboxes do not add to an overload. False at the deadline."""
@@ -167,24 +179,24 @@ class OpenSandbox(HostedBackend):
         absent_since, why = None, ""
         while True:
             try:
-                found = await self._list({"create": spec.tags["create"]})
+                listed = await self._list({"create": spec.tags["create"]})
             except SandboxException as error:
                 why = f"the server's list cannot be read either, so it may exist ({self._classify(error)})"
             else:
-                if found:
-                    best, *duplicates = sorted(found, key=lambda info: info.status.state != "Running")
+                if found := [info for info in listed if info.status.state != "Stopping"]:
+                    best, *duplicates = sorted(
+                        found, key=lambda info: (info.status.state in _ENDED, info.status.state != "Running")
+                    )
                     for duplicate in duplicates:
                         self.in_background(self.destroy(duplicate.id))
                     return best.id
-                if _code(cause) == _NOT_READY:
-                    raise CreateFailedError(
-                        f"the server gave up on a sandbox that was stuck Pending: {one_line(cause)}"
-                    )
                 absent_since, why = absent_since or time.monotonic(), "the sandbox was never admitted"
                 if time.monotonic() - absent_since >= self.settings.opensandbox.adoption_wait:
                     break
             if not await self._pause(began):
                 break
+        if _status(cause) == 503 and absent_since:
+            raise ServiceFullError(one_line(cause))
         raise CreateFailedError(f"the create got no answer, and {why}: {self._classify(cause)}")
 
     async def _wait_until_ready(self, sandbox_id: str, began: float) -> Sandbox:

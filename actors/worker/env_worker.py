@@ -7,7 +7,7 @@ import resource
 import socket
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from actors.engines.protocol import Vocabulary
@@ -28,6 +28,7 @@ class Control:
 
     live_engines: tuple[int, ...]
     death_rate: float
+    new_engines: Mapping[int, Sampler] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,9 @@ class EnvWorker:
     def __init__(self, spec: WorkerSpec, engines: Mapping[int, Sampler]) -> None:
         self._spec = spec
         self._events: list[Event] = []
-        self._engines = EngineRouter(engines, lambda index, why: self._emit("engine_lost", engine=index, error=why))
+        self._engines = EngineRouter(
+            engines, lambda index, why: self._emit("engine_lost", engine=index, error=why), spec.engine_wait
+        )
         self._episodes: set[asyncio.Task[Any]] = set()
         self._closing = False
         self._warnings = _WarningsAsEvents(self._emit)
@@ -90,7 +93,7 @@ class EnvWorker:
         return replace(await running, segments=policy.segments)
 
     async def exchange(self, control: Control) -> Report:
-        self._engines.keep_only(control.live_engines)
+        self._engines.update(control.live_engines, control.new_engines)
         self._runner.death_rate = control.death_rate
         return self._report()
 

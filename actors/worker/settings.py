@@ -24,5 +24,7 @@ class WorkerSpec:
     sandbox: SandboxSettings
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     tags: Mapping[str, str] = field(default_factory=dict)
+    engine_wait: float = 0
+    """How long a request waits while every engine is being replaced."""
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The service's credentials, for a node that lacks them. In Ray's `runtime_env` they would show in its logs."""

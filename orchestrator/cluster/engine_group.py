@@ -1,34 +1,57 @@
-"""The run's engine actors."""
+"""The run's engine actors. One that is lost is replaced by one with a new number."""
 
 import asyncio
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
 from actors.engines.protocol import Engine, Vocabulary
 from actors.engines.settings import ENGINES, EngineSpec
-from actors.errors import EngineLostError, RunError
+from actors.errors import BadInputError, EngineLostError, LearnerLostError, RunError
 from actors.remote import Fetch, Remote
 from actors.worker.policy import Sampler
 from actors.worker.supplier import Emit
 
 _PING_EVERY = 5.0
 _CLOSE_TIMEOUT = 10.0
+# For each engine, between two weight syncs. More would be a fault that replacing does not cure.
+_REPLACEMENTS = 3
+_START_TIMEOUT = 1800.0
 
 
 class EngineGroup:
     def __init__(self, spec: EngineSpec, emit: Emit, **resources: Any) -> None:
-        self._timeout, self._emit = spec.settings.timeout, emit
-        factory = ENGINES.get(spec.settings.kind, spec.settings.kind)
-        self.actors = [Remote[Engine](f"engine {n}", factory, spec, **resources) for n in range(spec.settings.count)]
-        self._live = dict(enumerate(self.actors))
+        self._spec, self._resources, self._timeout, self._emit = spec, resources, spec.settings.timeout, emit
+        self.current_weights: Callable[[], Awaitable[tuple[list[Any], int]]] | None = None
+        """Gives a replacement the learners' weights, and their version."""
+        self.on_failure: Callable[[RunError], None] = lambda _: None
+        self._numbers = itertools.count()
+        self._all: dict[int, Remote[Engine]] = {}
+        self._live = dict(self._spawn() for _ in range(spec.settings.count))
         self._groups: Counter[int] = Counter()
-        self._watchers: list[asyncio.Task[None]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._syncing, self._changed = asyncio.Lock(), asyncio.Event()
+        self._started = False
+        self._replacing = self._replacements = 0
         self._last_loss = ""
 
+    @property
+    def actors(self) -> list[Remote[Engine]]:
+        return list(self._all.values())
+
+    def _spawn(self) -> tuple[int, Remote[Engine]]:
+        index, kind = next(self._numbers), self._spec.settings.kind
+        self._all[index] = Remote[Engine](f"engine {index}", ENGINES.get(kind, kind), self._spec, **self._resources)
+        return index, self._all[index]
+
+    def _in_background(self, work: Coroutine[Any, Any, None], name: str) -> None:
+        self._tasks.add(task := asyncio.create_task(work, name=name))
+        task.add_done_callback(self._tasks.discard)
+
     def samplers(self) -> dict[int, Sampler]:
-        """For env workers, which call the engines directly."""
+        """Of the live engines, for env workers, which call them directly."""
         return {index: actor.bound(Engine.generate) for index, actor in self._live.items()}
 
     def live(self) -> tuple[int, ...]:
@@ -36,7 +59,9 @@ class EngineGroup:
 
     async def start(self) -> Vocabulary:
         vocabularies = await asyncio.gather(*(actor.call(Engine.start) for actor in self.actors))
-        self._watchers = [asyncio.create_task(self._watch(index), name=f"engine {index}") for index in self._live]
+        self._started = True
+        for index in self._live:
+            self._in_background(self._watch(index), f"engine {index}")
         return vocabularies[0]
 
     async def _watch(self, index: int) -> None:
@@ -50,44 +75,90 @@ class EngineGroup:
             await asyncio.sleep(_PING_EVERY)
 
     def lose(self, index: int, why: str) -> None:
-        if actor := self._live.pop(index, None):
-            actor.kill()
-            self._last_loss = why
-            self._emit("engine_given_up", engine=index, error=why)
+        if self._live.pop(index, None):
+            self._give_up(index, why)
+            self._replacing += 1
+            self._in_background(self._replace(), f"replacing engine {index}")
 
-    def require_one(self) -> None:
-        if not self._live:
-            raise RunError(f"No engine is left. The last: {self._last_loss}")
+    def _give_up(self, index: int, why: str) -> None:
+        self._all.pop(index).kill()
+        self._last_loss = why
+        self._emit("engine_given_up", engine=index, error=why)
+
+    async def _replace(self) -> None:
+        try:
+            while self._replacements < _REPLACEMENTS * self._spec.settings.count:
+                self._replacements += 1
+                if await self._add_one():
+                    return
+        except LearnerLostError as error:
+            self.on_failure(error)
+        finally:
+            self._replacing -= 1
+            self._changed.set()
+        if not self._live and not self._replacing:
+            self.on_failure(self._none_left())
+
+    async def _add_one(self) -> bool:
+        """Workers hear of it only once it has the current weights."""
+        (index, actor), version = self._spawn(), 0
+        try:
+            await asyncio.wait_for(actor.call(Engine.start), _START_TIMEOUT)
+            async with self._syncing:
+                if self.current_weights:
+                    # Giving up a collective call would leave the learners out of step.
+                    buckets, version = await asyncio.shield(self.current_weights())
+                    await self._load(actor, buckets, version)
+                self._live[index] = actor
+        except LearnerLostError:
+            raise
+        except (RunError, BadInputError, EngineLostError, TimeoutError) as error:
+            self._give_up(index, str(error) or "it did not start in time")
+            return False
+        self._emit("engine_replaced", engine=index, version=version)
+        self._in_background(self._watch(index), f"engine {index}")
+        return True
+
+    def _none_left(self) -> RunError:
+        return RunError(f"No engine is left, and new ones fail too. The last: {self._last_loss}")
 
     @contextmanager
     def least_loaded(self) -> Iterator[int]:
-        """Holds a place for one group."""
-        self.require_one()
-        index = min(self._live, key=self._groups.__getitem__)
+        """Holds a place for one group. While there is no live engine, its requests wait in the workers."""
+        index = min(self._live, key=self._groups.__getitem__, default=0)
         self._groups[index] += 1
         try:
             yield index
         finally:
             self._groups[index] -= 1
 
+    async def _load(self, actor: Remote[Engine], buckets: list[Any], version: int) -> None:
+        await asyncio.wait_for(actor.call(Engine.load_weights, cast(Any, Fetch(buckets)), version), self._timeout)
+
     async def load_weights(self, buckets: list[Any], version: int) -> None:
         """An engine that fails to load them is given up: it must not go on sampling from old or half-loaded weights."""
 
         async def load(index: int, actor: Remote[Engine]) -> None:
             try:
-                await asyncio.wait_for(
-                    actor.call(Engine.load_weights, cast(Any, Fetch(buckets)), version), self._timeout
-                )
+                await self._load(actor, buckets, version)
             except (RunError, EngineLostError, TimeoutError) as error:
                 self.lose(index, str(error) or f"it did not load the weights in {self._timeout:g} s")
 
-        await asyncio.gather(*(load(index, actor) for index, actor in self._live.items()))
-        self.require_one()
+        async with self._syncing:
+            await asyncio.gather(*(load(index, actor) for index, actor in self._live.items()))
+        while not self._live:
+            if not self._replacing:
+                raise self._none_left()
+            self._changed.clear()
+            await self._changed.wait()
+        self._replacements = 0
 
     async def close(self) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
-        closing = [asyncio.wait_for(actor.call(Engine.close), _CLOSE_TIMEOUT) for actor in self._live.values()]
-        await asyncio.gather(*(closing if self._watchers else ()), return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        live = self._live.values() if self._started else ()
+        await asyncio.gather(
+            *(asyncio.wait_for(actor.call(Engine.close), _CLOSE_TIMEOUT) for actor in live), return_exceptions=True
+        )
         for actor in self.actors:
             actor.kill()

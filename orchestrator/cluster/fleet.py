@@ -17,7 +17,7 @@ from actors.sandboxes.backends import open_backend, refuse_unmet_needs, service_
 from actors.sandboxes.settings import LOCAL_BACKENDS
 from actors.worker.env_worker import EnvWorker
 from actors.worker.settings import WorkerSpec
-from actors.worker.supplier import SandboxSupplier
+from actors.worker.supplier import Emit, SandboxSupplier
 from orchestrator.cluster.engine_group import EngineGroup
 from orchestrator.cluster.learner_group import LearnerGroup
 from orchestrator.cluster.ray_session import has_gpus, wait_for_room
@@ -26,6 +26,7 @@ from orchestrator.plan import Plan
 from orchestrator.pool.budget import Budget
 from orchestrator.pool.environment_pool import EnvironmentPool
 from orchestrator.run_folder import RunFolder
+from orchestrator.telemetry.journal import read_lines
 from orchestrator.telemetry.watchdog import Watchdog
 
 log = logging.getLogger("sandloop")
@@ -60,8 +61,15 @@ async def running_fleet(plan: Plan, folder: RunFolder, watchdog: Watchdog) -> As
         async with watchdog.phase("start", deadline=config.run.phase_timeout):
             fleet = await _spawn(config, bool(plan.train_tasks), folder, stack)
             watchdog.actor_stacks = fleet.stacks
-            await _wait_for_nodes(fleet.actors)
-            await asyncio.gather(_start_rollouts(fleet, plan), *([fleet.learners.start()] if fleet.learners else []))
+            await _wait_for_nodes(fleet.actors, folder.journal.emit)
+            await asyncio.gather(
+                _start_rollouts(fleet, plan, folder), *([fleet.learners.start()] if fleet.learners else [])
+            )
+            if fleet.learners:
+                fleet.engines.current_weights = fleet.learners.current_weights
+            if fleet.learners and folder.resumed:
+                await fleet.learners.load(folder.resumed.path, folder.step)
+                await fleet.engines.load_weights(*await fleet.learners.current_weights())
         yield fleet
 
 
@@ -95,7 +103,7 @@ async def _spawn(config: Config, training: bool, folder: RunFolder, stack: Async
         )
         learners = LearnerGroup(spec, num_cpus=_MODEL_CPUS, num_gpus=int(on_gpus))
         stack.push_async_callback(learners.close)
-    budget = Budget(config.sandbox)
+    budget = Budget(config.sandbox, read_lines(folder.path / "events.jsonl"))
     pool = _new_pool(config, folder, engines, budget)
     stack.push_async_callback(_close_pool, pool, config, folder)
     journal.emit("actors_requested", device=hardware.device, engine=kind, engines=engine_count, learners=learner_count)
@@ -110,7 +118,9 @@ def _new_pool(config: Config, folder: RunFolder, engines: EngineGroup, budget: B
         return Remote(
             f"env worker {tags['worker']}",
             "actors.worker.env_worker:EnvWorker",
-            WorkerSpec(config.env, sandbox, config.rollout, tags, service_variables(sandbox.backend)),
+            WorkerSpec(
+                config.env, sandbox, config.rollout, tags, config.run.phase_timeout, service_variables(sandbox.backend)
+            ),
             engines.samplers(),
             num_cpus=_WORKER_CPUS,
             scheduling_strategy="SPREAD",
@@ -125,8 +135,9 @@ def _new_pool(config: Config, folder: RunFolder, engines: EngineGroup, budget: B
                 engines.lose(event["engine"], event["error"])
 
     name = config.env.kind.rpartition(":")[2]
-    tags = {"app": sandbox.app, "run": folder.run_id, "attempt": str(folder.attempt)}
-    pool = EnvironmentPool(name, config.pool, spawn, tags, engines.live, record)
+    tags = {"app": sandbox.app, "run": folder.run_id, "attempt": folder.attempt.tag}
+    pool = EnvironmentPool(name, config.pool, spawn, tags, engines.samplers, record)
+    engines.on_failure = pool.stop
     return pool
 
 
@@ -137,17 +148,20 @@ async def _close_pool(pool: EnvironmentPool, config: Config, folder: RunFolder) 
     try:
         async with asyncio.timeout(_SWEEP_TIMEOUT):
             backend = await open_backend(config.sandbox)
-            await SandboxSupplier(backend, config.sandbox, {"run": folder.run_id}, folder.journal.emit).close()
+            await SandboxSupplier(
+                backend, config.sandbox, {"run": folder.run_id, "attempt": folder.attempt.tag}, folder.journal.emit
+            ).close()
     except (BadInputError, TimeoutError) as error:
         folder.journal.emit("sweep_failed", error=str(error) or "no answer")
 
 
-async def _wait_for_nodes(actors: Sequence[Remote[Any]]) -> None:
+async def _wait_for_nodes(actors: Sequence[Remote[Any]], emit: Emit) -> None:
     """The cluster's totals can be enough while no single node has room for an actor."""
     pings = {asyncio.ensure_future(actor.ping()): actor.name for actor in actors}
     try:
         done, unplaced = await asyncio.wait(pings, timeout=_PLACEMENT_TIMEOUT)
-        await asyncio.gather(*done)
+        for ping, (host, pid) in zip(done, await asyncio.gather(*done), strict=True):
+            emit("actor_started", actor=pings[ping], host=host, pid=pid)
     finally:
         for ping in pings:
             ping.cancel()
@@ -158,7 +172,9 @@ async def _wait_for_nodes(actors: Sequence[Remote[Any]]) -> None:
         )
 
 
-async def _start_rollouts(fleet: Fleet, plan: Plan) -> None:
+async def _start_rollouts(fleet: Fleet, plan: Plan, folder: RunFolder) -> None:
     for backend, provides in await fleet.pool.start(await fleet.engines.start()):
         refuse_unmet_needs(backend, provides, plan.config.sandbox, plan.train_tasks + plan.eval_tasks)
         log.info("Sandboxes: %s, up to %d at a time.", backend, plan.config.pool.size)
+    for attempt in folder.attempt.ended:
+        await fleet.pool.sweep({"run": folder.run_id, "attempt": attempt}, "earlier attempt")

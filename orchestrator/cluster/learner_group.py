@@ -1,6 +1,7 @@
 """The run's learner actors. A failure on any rank raises here at once, while the others may still be waiting."""
 
 import asyncio
+import itertools
 import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -8,13 +9,16 @@ from typing import Any, TypeVar, cast
 
 import ray
 
+from actors.errors import LearnerLostError, RunError
+from actors.learner import shipping
 from actors.learner.actor import Learner
 from actors.learner.settings import LearnerSpec
+from actors.learner.shipping import Fingerprint
 from actors.records import Batch
 from actors.remote import Remote
 
 T = TypeVar("T")
-_CLOSE_TIMEOUT = 2.0
+_CLOSE_TIMEOUT, _PING_TIMEOUT = 2.0, 60.0
 
 
 class LearnerGroup:
@@ -25,14 +29,24 @@ class LearnerGroup:
         ]
         self.steps = 0
         self.sound = True
-        """False during a collective call, and for good if one fails."""
+        """False for good once a collective call has failed or was given up: the ranks may be out of step."""
+        self._one_at_a_time = asyncio.Lock()
 
-    async def _on_all(self, call: Callable[[Remote[Learner]], Awaitable[T]]) -> T:
-        """Returns rank 0's result."""
-        self.sound = False
-        results = await asyncio.gather(*map(call, self.actors))
-        self.sound = True
-        return results[0]
+    async def _on_all(self, call: Callable[[Remote[Learner]], Awaitable[T]]) -> list[T]:
+        try:
+            return await asyncio.gather(*map(call, self.actors))
+        except BaseException as error:
+            self.sound = False
+            if isinstance(error, RunError):
+                await self._raise_if_one_is_dead()
+            raise
+
+    async def _raise_if_one_is_dead(self) -> None:
+        """A rank's death often shows first as another rank's broken connection."""
+        pings = (asyncio.wait_for(actor.ping(), _PING_TIMEOUT) for actor in self.actors)
+        for actor, answer in zip(self.actors, await asyncio.gather(*pings, return_exceptions=True), strict=True):
+            if isinstance(answer, BaseException):
+                raise LearnerLostError(str(answer) or f"{actor.name} is silent")
 
     async def start(self) -> None:
         host, port = await self.actors[0].call(Learner.listen)
@@ -40,32 +54,70 @@ class LearnerGroup:
 
     async def step(self, batch: Batch) -> dict[str, float]:
         shared = cast(Batch, ray.put(batch))
-        stats = await self._on_all(lambda actor: actor.call(Learner.step, shared))
-        self.steps = batch.step
-        return stats
+        async with self._one_at_a_time:
+            stats = await self._on_all(lambda actor: actor.call(Learner.step, shared))
+            self.steps = batch.step
+        return stats[0]
 
     async def publish_weights(self) -> list[Any]:
-        return await self._on_all(lambda actor: actor.call(Learner.publish_weights))
+        return (await self.current_weights())[0]
+
+    async def current_weights(self) -> tuple[list[Any], int]:
+        """With the step that they are of."""
+        async with self._one_at_a_time:
+            return (await self._on_all(lambda actor: actor.call(Learner.publish_weights)))[0], self.steps
 
     async def export(self, folder: Path) -> None:
         """The folder appears only once it is whole."""
-        sizes = await self._on_all(lambda actor: actor.call(Learner.export))
         partial = folder.with_name(f".{folder.name}.partial")
-        try:
-            for name, size in sizes.items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                with (partial / name).open("wb") as file:
-                    while file.tell() < size:
-                        await asyncio.to_thread(
-                            file.write, await self.actors[0].call(Learner.read_export, name, file.tell())
-                        )
-            partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        await self._on_all(lambda actor: actor.call(Learner.remove_export))
+        shutil.rmtree(partial, ignore_errors=True)
+        async with self._one_at_a_time:
+            try:
+                names = await self._on_all(lambda actor: actor.call(Learner.export))
+                await self._on_all(lambda actor: _fetch(actor, names[self.actors.index(actor)], partial))
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    async def save(self, folder: Path) -> dict[str, Fingerprint]:
+        """A rank that shares the driver's disk writes there itself. Returns the files, by their paths in `folder`."""
+
+        async def save(actor: Remote[Learner]) -> dict[str, Fingerprint]:
+            part = f"rank-{self.actors.index(actor)}"
+            files, in_place = await actor.call(Learner.save, folder / part)
+            await _fetch(actor, [] if in_place else list(files), folder / part)
+            return {f"{part}/{name}": found for name, found in files.items()}
+
+        async with self._one_at_a_time:
+            return {name: found for files in await self._on_all(save) for name, found in files.items()}
+
+    async def load(self, folder: Path, step: int) -> None:
+        async def load(actor: Remote[Learner]) -> None:
+            source = folder.absolute() / f"rank-{self.actors.index(actor)}"
+            shared = await actor.call(Learner.sees, source)
+            for name in [] if shared else shipping.files_in(source):
+                for offset in range(0, (source / name).stat().st_size + 1, shipping.CHUNK):
+                    chunk = await asyncio.to_thread(shipping.read_chunk, source / name, offset)
+                    await actor.call(Learner.receive, name, chunk)
+            await actor.call(Learner.load, source if shared else None)
+            await actor.call(Learner.remove_scratch)
+
+        await self._on_all(load)
+        self.steps = step
 
     async def close(self) -> None:
-        closing = (asyncio.wait_for(actor.call(Learner.remove_export), _CLOSE_TIMEOUT) for actor in self.actors)
+        closing = (asyncio.wait_for(actor.call(Learner.remove_scratch), _CLOSE_TIMEOUT) for actor in self.actors)
         await asyncio.gather(*closing, return_exceptions=True)
         for actor in self.actors:
             actor.kill()
+
+
+async def _fetch(actor: Remote[Learner], names: list[str], folder: Path) -> None:
+    for name in names:
+        for offset in itertools.count(0, shipping.CHUNK):
+            chunk = await actor.call(Learner.send, name, offset)
+            await asyncio.to_thread(shipping.append_chunk, folder / name, chunk)
+            if len(chunk) < shipping.CHUNK:
+                break
+        await asyncio.to_thread(shipping.flush, folder / name)
+    await actor.call(Learner.remove_scratch)

@@ -32,7 +32,7 @@ def run_id_of(run: str) -> str:
 async def janitor(settings: SandboxSettings, tags: Tags, dry_run: bool) -> JanitorResult:
     async with opened_backend(settings) as backend:
         found = await list_sandboxes(backend, tags)
-        if dry_run or not found:
+        if dry_run:
             return JanitorResult(backend.name, tags, dry_run, found, [], {})
         swept = await sweep(backend, tags)
     return JanitorResult(backend.name, tags, dry_run, found, swept.destroyed, swept.failed)

@@ -2,22 +2,23 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from actors.errors import RunError
 from actors.records import Event
 from actors.sandboxes.prices import usd_per_hour
 from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
-from orchestrator.pool.spending import Spending
+from orchestrator.pool.spending import Spending, spent_in
 
 log = logging.getLogger("sandloop")
 
 
 class Budget:
-    def __init__(self, settings: SandboxSettings, hours: float = 0.0, usd: float = 0.0) -> None:
-        """`hours` and `usd` are what earlier attempts spent."""
-        self._limit, self._spending = settings.budget_usd, Spending(settings.lease, hours, usd)
+    def __init__(self, settings: SandboxSettings, journal: Iterable[Event]) -> None:
+        """What earlier attempts spent counts too, also on steps that were lost."""
+        earlier = spent_in(journal, settings.lease, time.time())
+        self._limit, self._spending = settings.budget_usd, Spending(settings.lease, *earlier)
         self._price = usd_per_hour(settings, SandboxSpec())
         if self._limit and settings.usd_per_hour is None:
             log.warning(

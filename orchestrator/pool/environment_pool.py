@@ -6,7 +6,7 @@ import itertools
 import re
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from actors.errors import ActorLostError, BadInputError, RunError
 from actors.records import Assignment, Episode, Event, Need, Outcome, Task
 from actors.worker.env_worker import Control, EnvWorker, Report
 from actors.worker.episode import INITIAL_DEATH_RATE
+from actors.worker.policy import Sampler
 from orchestrator.pool.settings import PoolSettings
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ _EPISODES_FOR_DEATH_RATE = 256
 class _Worker:
     actor: "Remote[EnvWorker]"
     tags: dict[str, str]
+    engines: set[int]
+    """Those that it has been told of."""
     episodes: int = 0
     report: Report = field(default_factory=lambda: Report([]))
 
@@ -43,7 +46,7 @@ class EnvironmentPool:
         settings: PoolSettings,
         spawn: Callable[[dict[str, str]], "Remote[EnvWorker]"],
         tags: dict[str, str],
-        live_engines: Callable[[], tuple[int, ...]],
+        live_engines: Callable[[], Mapping[int, Sampler]],
         record: Callable[[Sequence[Event]], None],
     ) -> None:
         """`spawn` starts a worker that puts the given tags on its sandboxes."""
@@ -70,21 +73,22 @@ class EnvironmentPool:
     def _new_worker(self) -> _Worker:
         label = re.sub("[^A-Za-z0-9]+", "-", self.name)[:40].strip("-") or "env"  # What every service takes as a tag.
         tags = self._tags | {"worker": f"{label}-{next(self._numbers)}"}
-        return _Worker(self._spawn(tags), tags)
+        return _Worker(self._spawn(tags), tags, set(self._live_engines()))
 
     async def start(self, vocabulary: Vocabulary) -> set[tuple[str, frozenset[Need]]]:
         """Returns the backends that the workers found, with what each provides."""
         self._vocabulary = vocabulary
         backends = await asyncio.gather(*(worker.actor.call(EnvWorker.start, vocabulary) for worker in self._workers))
-        if self._tags.get("attempt", "1") != "1":
-            # Through every worker, for each node may have an engine of its own. This attempt has no sandbox yet.
-            earlier = {"run": self._tags["run"]}
-            await asyncio.gather(*(w.actor.call(EnvWorker.sweep, earlier, "earlier attempt") for w in self._workers))
         self._live = list(self._workers)
         self._keepers = [
             asyncio.create_task(self._keep(place), name=f"worker {place}") for place in range(len(self._live))
         ]
         return set(backends)
+
+    async def sweep(self, tags: Mapping[str, str], why: str) -> None:
+        """Through every worker, for each node may have an engine of its own. In turn, so that most find nothing."""
+        for worker in list(self._live):
+            await worker.actor.call(EnvWorker.sweep, tags, why)
 
     def stats(self) -> dict[str, float]:
         """The last three count from the start of the run."""
@@ -191,10 +195,13 @@ class EnvironmentPool:
 
     async def _exchange_until_lost(self, worker: _Worker) -> None:
         while worker in self._live:
+            engines = self._live_engines()
+            new = {index: engines[index] for index in engines.keys() - worker.engines}
+            worker.engines = set(engines)
             try:
                 async with asyncio.timeout(self._settings.worker_timeout):
                     worker.report = await worker.actor.call(
-                        EnvWorker.exchange, Control(self._live_engines(), self._death_rate())
+                        EnvWorker.exchange, Control(tuple(engines), self._death_rate(), new)
                     )
             except (ActorLostError, TimeoutError) as error:
                 self._lose(worker, str(error) or f"silent for {self._settings.worker_timeout:g} s")

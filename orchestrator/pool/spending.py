@@ -54,3 +54,16 @@ class Spending:
             self._end(sandbox_id, now)
         running = [((now - meter.since) / 3600, meter.usd_per_hour) for meter in self._meters.values()]
         return self._hours + sum(hours for hours, _ in running), self._usd + sum(h * rate for h, rate in running)
+
+    def abandon_all(self, now: float) -> None:
+        self._abandon(list(self._meters.values()), now)
+
+
+def spent_in(journal: Iterable[Event], lease: float, now: float) -> tuple[float, float]:
+    """Sandbox-hours and dollars. What an attempt left running counts for one lease past that attempt's last event."""
+    spending, last = Spending(lease), 0.0
+    for event in journal:
+        if event["event"] == "run_started":
+            spending.abandon_all(last)
+        spending.observe([event], last := event["time"])
+    return spending.total(now)

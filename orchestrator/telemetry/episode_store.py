@@ -1,6 +1,8 @@
 """`episodes/*.parquet`: a row for each segment, and one row for an episode that has none."""
 
 import json
+import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -98,6 +100,21 @@ class EpisodeStore:
             stem = f"untrained-{step:06}"
             self._write(f"{stem}-{len(list(self._folder.glob(stem + '-*')))}", episodes)
 
+    def untrained_files(self) -> list[str]:
+        return sorted(path.name for path in self._folder.glob("untrained-*.parquet"))
+
+    def was_evaluated(self, step: int) -> bool:
+        return (self._folder / f"eval-{step:06}.parquet").exists()
+
+    def cut_back(self, step: int, untrained_files: Sequence[str]) -> None:
+        """Remove what came after a checkpoint. Step 0 is the start, before the first evaluation."""
+        kept = set(untrained_files)
+        for path in self._folder.glob("*.parquet"):
+            if not (named := re.fullmatch(r"(step|eval|untrained)-(\d+)(-\d+)?", path.stem)):
+                continue
+            if (path.name not in kept) if named[1] == "untrained" else (int(named[2]) > step or not step):
+                path.unlink()
+
     def _write(self, stem: str, episodes: Sequence[StoredEpisode]) -> None:
         import pyarrow
         import pyarrow.parquet
@@ -106,6 +123,8 @@ class EpisodeStore:
         self._folder.mkdir(exist_ok=True)
         partial = self._folder / f".{stem}.partial"
         pyarrow.parquet.write_table(table, partial, compression="zstd")
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())  # A checkpoint counts on it.
         partial.rename(self._folder / f"{stem}.parquet")
 
     def find(self, episode_id: str) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """`events.jsonl`: one line for each thing that happens. Reports read this, never log text."""
 
+import contextlib
 import json
 import logging
+import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,9 @@ FORMAT = 1
 
 _WORTH_A_WARNING = {
     "worker_lost": "Env worker {worker} was lost, and is being replaced: {error}",
-    "engine_given_up": "Engine {engine} was given up: {error}",
+    "engine_given_up": "Engine {engine} was given up, and is being replaced: {error}",
     "task_set_aside": "Task {task_id} is set aside: {error}",
+    "checkpoint_skipped": "The checkpoint of step {step} is skipped: {error}",
     "warning": "{message}",
     "sweep_failed": "Sandboxes may be left until their lease ends, as the sweep failed: {error}",
     "lifetime_reached": "A sandbox reached sandbox.lifetime and was destroyed. Its episode is excluded.",
@@ -25,15 +28,43 @@ _WORTH_A_WARNING = {
 }
 
 
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Without any that a crash left unreadable."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                yield json.loads(line)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A crash leaves the old text or the new."""
+    with (partial := path.with_name(f".{path.name}.partial")).open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
 class JsonLines:
     """Each call is one unbuffered write, so lines from different threads do not mix, and a crash loses none."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("wb", buffering=0)
+        self._file = path.open("a+b", buffering=0)
+        # A full disk or a power cut may have left half a line.
+        if (size := self._file.tell()) and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+            self._file.truncate(path.read_bytes().rfind(b"\n") + 1)
 
     def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
         if rows and not self._file.closed:
             self._file.write("".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def amend_last(self, fields: Mapping[str, Any]) -> None:
+        data = os.pread(self._file.fileno(), os.fstat(self._file.fileno()).st_size, 0)
+        self._file.truncate(start := data.rfind(b"\n", 0, -1) + 1)
+        self.write([json.loads(data[start:] or "{}") | dict(fields)])
+
+    def flush(self) -> None:
+        os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()

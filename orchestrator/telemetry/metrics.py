@@ -56,7 +56,12 @@ class Metrics:
         self._episodes = 0
         self._step_began = time.monotonic()
         self.steps_with_signal = 0
-        self.held_out: list[float] = []
+
+    def state(self) -> dict[str, int]:
+        return {"episodes": self._episodes, "steps_with_signal": self.steps_with_signal}
+
+    def restore(self, state: Mapping[str, int]) -> None:
+        self._episodes, self.steps_with_signal = state["episodes"], state["steps_with_signal"]
 
     def publish_start(self, evaluation: Row) -> None:
         self._watchdog.take_seconds()
@@ -81,10 +86,9 @@ class Metrics:
         row = _means(means) | stats | _tally_metrics(harvest.tally, self._pool.name)
         row |= {"episode": self._episodes, "time/total": self._step_began - began} | self._budget.metrics()
         row |= {name: seconds[phase] for name, phase in _TIMES.items()}
+        row["time/saving"] += seconds["checkpoint"]
         self._send(step, row | {f"pool/{self._pool.name}/{name}": value for name, value in self._pool.stats().items()})
 
     def _send(self, step: int, row: Row) -> None:
-        if "eval/scores" in row:
-            self.held_out.append(row["eval/scores"])
         for sink in self._sinks:
             sink({"training_step": step, **row, "format": FORMAT})

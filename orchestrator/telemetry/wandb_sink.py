@@ -46,12 +46,15 @@ class WandbSink:
                 "project": project,
                 "entity": settings.entity,
                 "id": run_id,
+                # Repeated steps are kept, because `training_step` is the x axis and wandb's own count only grows.
+                "resume": "allow",
+                "allow_val_change": True,
                 "name": name,
                 "dir": str(folder),
                 "config": config,
             }
         )
-        with self._log.open("wb") as output:
+        with self._log.open("ab") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", str(Path(__file__).with_name("wandb_sender.py"))],
                 stdin=subprocess.PIPE,

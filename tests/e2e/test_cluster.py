@@ -26,11 +26,12 @@ def test_a_submitted_job_trains_on_two_nodes_of_which_one_sees_neither_tasks_nor
         pytest.skip("iproute2 is not installed")
     hidden = tmp_path / "first-node-only"
     settings = {"tasks.path": write_as_tmax(hidden, BUILT_IN["shell"](False)[:64]), "run.dir": hidden / "run"}
-    settings |= {"run.steps": 2, "pool.workers": 4, "learner.count": 2}
+    settings |= {"pool.workers": 4, "learner.count": 2, "eval.every": 0}
     env = {name: value for name, value in os.environ.items() if name != "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"}
     env |= {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}", "HF_HUB_OFFLINE": "1"}
     private = ["unshare", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"]
-    job = ["bash", ROOT / "tests/support/two_nodes.sh", hidden, "sandloop", "train", "quickstart", *flags(settings)]
+    twice = ["sh", "-c", '"$@" --run.steps 1 && "$@" --run.steps 2', "sh", "sandloop", "train", "quickstart"]
+    job = ["bash", ROOT / "tests/support/two_nodes.sh", hidden, *twice, *flags(settings)]
     done = subprocess.run(
         [*private, *job], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=550, check=False
     )
@@ -41,5 +42,8 @@ def test_a_submitted_job_trains_on_two_nodes_of_which_one_sees_neither_tasks_nor
     ran_there = {e["episode_id"] for e in events if e["event"] == "sandbox_created" and e["worker"] in remote}
     rewards = {e["reward"] for e in events if e["event"] == "episode_ended" and e["episode_id"] in ran_there}
     assert 0 < len(remote) < 4 and rewards == {0, 1}
-    assert json_lines(hidden / "run" / "metrics.jsonl")[1]["optim/grad_norm"] > 0
+    assert json_lines(hidden / "run" / "metrics.jsonl")[-1]["optim/grad_norm"] > 0
+    # The job ran twice, so one rank's checkpoint went to the driver and came back.
+    assert [e["step"] for e in events if e["event"] == "run_started"] == [0, 1]
+    assert {e["host"] == "second" for e in events if "learner" in e.get("actor", "")} == {True, False}
     assert (hidden / "run" / "models" / "step-2" / "model.safetensors").stat().st_size > 500_000_000

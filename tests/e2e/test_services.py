@@ -1,7 +1,6 @@
 """Whole runs on the real Podman and the real OpenSandbox server."""
 
 import asyncio
-import contextlib
 import signal
 import time
 
@@ -9,7 +8,7 @@ import psutil
 import pytest
 from aiohttp import web
 
-from tests.support.processes import eventually, running, unique_sleep
+from tests.support.processes import eventually, kill_at_once, running, unique_sleep
 from tests.support.runs import Run
 from tests.support.services.fixtures import flags_of, on
 from tests.support.tasks import SUBMIT, fenced
@@ -23,11 +22,7 @@ def run_id(run):
 
 
 def kill_with_all_workers(run):
-    processes = run.processes()
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(number)
+    kill_at_once(run.processes())
     run.process.wait()
 
 

@@ -1,3 +1,4 @@
+import json
 import random
 from collections import Counter
 
@@ -168,3 +169,40 @@ def test_in_any_order_of_events_each_group_gets_one_fate_and_staleness_holds(see
             bench.advance(bench.scheduler.version + 1)
     settled += [group for _, group in bench.scheduler.take_dropped()]
     assert bench.scheduler.version == 15 and sorted(group.order.number for group in settled) == started
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_through_crashes_and_resumes_each_group_gets_one_fate_and_the_tasks_keep_their_order(seed):
+    draw, ahead = random.Random(seed), seed % 4
+    settings = {"tasks": 7, "steps": 15, "async_steps": ahead, "max_staleness": ahead + 1, "max_idle_steps": 99}
+    bench, running, batch, history = Bench(**settings), [], None, []
+    saved, resumes = (json.dumps(bench.scheduler.state()), []), 0
+    for _ in range(20_000):
+        bench.now += 1
+        running += bench.start()
+        if running:
+            order = running.pop(int(len(running) * draw.random() ** 0.3))
+            bench.finish(order, draw.choice([SPREAD, SPREAD, FLAT, LOST]))
+        if batch and draw.random() < 0.5:
+            assert all(bench.scheduler.version - group.oldest_version <= ahead + 1 for group in batch)
+            history, batch = history + [(Fate.TRAINED, group.order) for group in batch], None
+            for order in bench.advance(bench.scheduler.version + 1):
+                running.remove(order)
+                bench.finish(order)
+        batch = batch or bench.take()
+        history += [(fate, group.order) for fate, group in bench.scheduler.take_dropped()]
+        if bench.scheduler.version == 15:
+            break
+        if draw.random() < 0.15:
+            saved = json.dumps(bench.scheduler.state()), list(history)
+        if draw.random() < 0.15:
+            bench, running, batch, history = Bench(**settings), [], None, list(saved[1])
+            bench.scheduler.restore(json.loads(saved[0]))
+            resumes += 1
+    history.sort(key=lambda settled: settled[1].number)
+    assert resumes and [order.number for _, order in history] == list(range(1, len(history) + 1))
+    assert Counter(fate for fate, _ in history)[Fate.TRAINED] == 30
+    # A stale group's task is run again, so the others are exactly the draws of a run that never stopped.
+    settled = [order.task.id for fate, order in history if fate is not Fate.STALE]
+    draws = Bench(tasks=7, prompts_per_step=len(settled), async_steps=0).start()
+    assert Counter(settled) == Counter(order.task.id for order in draws)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import time
 import uuid
 
@@ -66,9 +67,15 @@ def signal_all(processes, number):
             process.send_signal(number)
 
 
-async def eventually(condition, seconds=60):
+def kill_at_once(processes):
+    """None of them gets to see another die."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        signal_all(processes, number)
+
+
+async def eventually(condition, seconds=60, every=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(every)
     return result

@@ -32,7 +32,10 @@ def offline_wandb_history(folder):
     """The rows that the SDK stored. Its log is blocks of 32 kB, which hold the pieces of protobuf records."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    (path,) = folder.glob("wandb/offline-run-*/*.wandb")
+    return [row for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")) for row in _history_in(path, Record)]
+
+
+def _history_in(path, record):
     data, position, pieces, rows = path.read_bytes(), 7, b"", []
     while position + 7 <= len(data):
         if (left := -position % 32768) in range(1, 7):
@@ -41,7 +44,7 @@ def offline_wandb_history(folder):
         _, length, kind = struct.unpack_from("<IHB", data, position)
         pieces, position = pieces + data[position + 7 : position + 7 + length], position + 7 + length
         if kind in (1, 4):
-            items, pieces = Record.FromString(pieces).history.item, b""
+            items, pieces = record.FromString(pieces).history.item, b""
             rows += [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}] if items else []
     return rows
 

@@ -168,11 +168,15 @@ class Docker(HostedBackend):
         """One host that is down must not keep the others from being swept."""
         answers = await self._ask_all(list(range(len(self._hosts))), tags)
         found: dict[str, Tags] = {}
-        for answer in answers.values():
-            if not isinstance(answer, Exception):
+        self.unlisted = {}
+        for host, answer in answers.items():
+            if isinstance(answer, Exception):
+                self.unlisted[self.addresses[host]] = one_line(answer)
+            else:
                 found |= answer
-        if len(errors := [one_line(a) for a in answers.values() if isinstance(a, Exception)]) == len(answers):
-            raise ServiceError("; ".join(map("{}: {}".format, self.addresses, errors)))
+                self._host_of |= dict.fromkeys(answer, host)
+        if len(self.unlisted) == len(answers):
+            raise ServiceError("; ".join(f"{address}: {why}" for address, why in self.unlisted.items()))
         return found
 
     async def _destroy(self, sandbox_id: str) -> None:
@@ -181,8 +185,7 @@ class Docker(HostedBackend):
             if self._host_of.pop(sandbox_id, None) is not None:
                 self._balancer.release(number)
             return
-        hosts = [self._hosts[host] for host in self._balancer.healthy()] or self._hosts
-        await asyncio.gather(*(_remove(host, sandbox_id) for host in hosts))
+        await asyncio.gather(*(_remove(host, sandbox_id) for host in self._hosts))
 
     async def close(self) -> None:
         await super().close()

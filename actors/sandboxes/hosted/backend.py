@@ -38,6 +38,8 @@ class HostedBackend(ABC):
 
     def __init__(self, settings: SandboxSettings) -> None:
         self.settings = settings
+        self.unlisted: dict[str, str] = {}
+        """The error, by address, for each part of the service that the last `find` could not ask."""
         self._requests: dict[str, asyncio.Task[Any]] = {}
         self._background: set[asyncio.Task[Any]] = set()
 

@@ -88,10 +88,10 @@ class HostedSandbox(_Shell):
     async def carry_out(self, run: Run, opening: str = "") -> CommandResult:
         printed = await self._execute(opening + run.script)
         result = run.result(printed)
-        if (result is None or result.exit_code == _KILLED) and await self._ran_out_of_memory():
-            raise MemoryLimitError("the sandbox used more than sandbox.memory")
         if result is None:
             raise SandboxLostError(f"a command's result never came: {printed[-200:].strip() or 'no output'}")
+        if result.exit_code == _KILLED and await self._ran_out_of_memory():
+            raise MemoryLimitError("the sandbox used more than sandbox.memory")
         return result
 
     async def _ran_out_of_memory(self) -> bool:

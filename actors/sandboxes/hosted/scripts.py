@@ -2,7 +2,6 @@
 
 import base64
 import math
-import re
 import secrets
 import shlex
 from collections.abc import Mapping, Sequence
@@ -76,7 +75,7 @@ class Run:
         """None unless the whole record arrived."""
         try:
             _, record, _ = printed.split(self._mark)
-            code, *streams = re.sub(r"\s+", "", record).split(";")
+            code, *streams = "".join(record.split()).split(";")
             (stdout, stdout_dropped), (stderr, stderr_dropped) = map(self._stream, streams)
             exit_code = TIMEOUT_EXIT_CODE if code == "timeout" else int(code)
         except ValueError:

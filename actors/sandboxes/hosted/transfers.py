@@ -17,7 +17,7 @@ Runner = Callable[[str, int], Awaitable[CommandResult]]
 """Takes a command that may safely run twice, and how much output to keep."""
 
 # Bash holds a whole piece in memory, a few times over, and the worker's loop waits while it is encoded.
-_PIECE = 3 << 20
+_PIECE = 3 << 19
 _MESSAGE = 4096
 _UNPACK = "tar -x -o -P"
 _DOWNLOAD = """

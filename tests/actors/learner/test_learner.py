@@ -8,7 +8,7 @@ import pytest
 import ray
 import torch
 
-from actors.errors import RunError
+from actors.errors import LearnerLostError
 from actors.learner.settings import LearnerSettings, LearnerSpec, LossSettings
 from actors.modeling.settings import Hardware, ModelSettings
 from actors.modeling.weights import tensors_in
@@ -105,9 +105,32 @@ async def test_steps_equal_the_reference(ray_cluster, tmp_path, architecture, be
     assert all(torch.equal(exported[name], weight) for name, weight in weights.items())
 
 
+@pytest.mark.parametrize(
+    "settings", [{"count": 1}, slow({"count": 2, "zero_stage": 2}), slow({"count": 2, "zero_stage": 3})], ids=str
+)
+async def test_new_learners_go_on_from_a_checkpoint_exactly_as_the_old_would(
+    ray_cluster, tiny_model, tmp_path, settings
+):
+    batches = [awkward_batch(plain_model(tiny_model), step) for step in (1, 2)]
+
+    async def second_step(group):
+        stats = await group.step(batches[1])
+        return stats, torch.cat([w.flatten() for _, w in tensors_in(ray.get(await group.publish_weights()))])
+
+    # With the KL, which must go on being taken against the starting model.
+    async with learners(tiny_model, 0.5, **settings) as group:
+        await group.step(batches[0])
+        await group.save(tmp_path)
+        expected = await second_step(group)
+    async with learners(tiny_model, 0.5, **settings) as group:
+        await group.load(tmp_path, 1)
+        stats, weights = await second_step(group)
+    assert stats == expected[0] and torch.equal(weights, expected[1])
+
+
 async def test_a_dead_rank_raises_at_once_and_does_not_leave_the_driver_waiting(ray_cluster, tiny_model):
     async with learners(tiny_model, count=2, zero_stage=3) as group:
         group.actors[1].kill()
-        with pytest.raises(RunError, match="learner"):
+        with pytest.raises(LearnerLostError, match="learner 1"):
             await asyncio.wait_for(group.publish_weights(), 120)
         assert not group.sound

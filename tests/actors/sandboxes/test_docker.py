@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from actors.errors import CreateFailedError, MemoryLimitError
+from actors.sandboxes.backends import sweep
 from actors.sandboxes.docker.balancer import Balancer
 from actors.sandboxes.protocol import SandboxSpec
 from tests.support.processes import eventually
@@ -114,7 +115,8 @@ async def test_containers_go_to_the_least_loaded_host_and_a_dead_one_is_passed_o
         await asyncio.gather(*(backend.create(SandboxSpec(tags)) for _ in range(busy + 2)))
         assert [len(host.remains(tags["run"])) for host in (service, second)] == [1, busy + 1]
         other_process = await open_with(docker={"hosts": [service.url, f"{second.url}.dead", second.url]})
-        await asyncio.gather(*map(other_process.destroy, await other_process.find(tags)))
+        other_process._balancer.failed(0)
+        assert list((await sweep(other_process, tags)).failed) == [f"any on {second.url}.dead"]
         assert not service.remains(tags["run"]) and not second.remains(tags["run"])
 
 

@@ -50,7 +50,11 @@ def tags():
     return {"run": uuid.uuid4().hex}
 
 
-@pytest.mark.parametrize("lose", [lambda _: gateway_timeout(), reset], ids=["504", "reset"])
+@pytest.mark.parametrize(
+    "lose",
+    [lambda _: gateway_timeout(), lambda _: web.Response(status=503, text="upstream reset"), reset],
+    ids=["504", "503", "reset"],
+)
 async def test_a_create_whose_answer_is_lost_is_adopted_and_its_duplicate_destroyed(create, service, tags, lose):
     async def twice(request, forward):
         await asyncio.gather(forward(), forward())
@@ -145,7 +149,21 @@ async def test_a_full_service_is_told_from_a_failure(create, service, status, co
 async def test_the_servers_own_refusals_are_told_apart(create, service, status, code, message, kind, said):
     meddling(service, create=answering(status, code, message))
     with pytest.raises(kind, match=said):
-        await create()
+        await create(create_timeout=1)
+
+
+async def test_a_create_that_the_server_gave_up_on_is_sent_again_within_our_own_deadline(create, service):
+    async def give_up_once(request, forward):
+        service.meddle = None
+        return await answering(504, "KUBERNETES::POD_READY_TIMEOUT")(request, forward)
+
+    meddling(service, create=give_up_once)
+    assert (await (await create()).run("echo ready", timeout=30)).text == "ready\n"
+
+
+@pytest.mark.slow
+async def test_a_silent_command_may_outlast_the_sdks_request_timeout(sandbox):
+    assert (await sandbox.run("sleep 32; echo done", timeout=60)).text == "done\n"
 
 
 async def test_a_wrong_key_names_its_variable(open_with, monkeypatch):

@@ -74,6 +74,12 @@ async def test_the_images_own_python3_stays_first(create, service):
 
 
 @on("modal")
+async def test_a_python_in_usr_local_stays_first_after_a_build_that_failed_for_another_reason(create):
+    sandbox = await create(SandboxSpec(image="local-python"))
+    assert (await sandbox.run("python3 its own", timeout=30)).text == "its own\n"
+
+
+@on("modal")
 async def test_a_full_modal_is_waited_for(create, service, monkeypatch):
     monkeypatch.setattr(service, "full", True)
     with pytest.raises(ServiceFullError):

@@ -36,7 +36,7 @@ class Bench:
 
         tags = {"run": self.run_id}
         self.pool = EnvironmentPool(
-            "pool", PoolSettings(**settings), spawn, tags, self.engines.live, self.events.extend
+            "pool", PoolSettings(**settings), spawn, tags, self.engines.samplers, self.events.extend
         )
 
     def start(self, count):
@@ -120,4 +120,4 @@ async def test_requests_in_flight_move_on_when_their_engine_dies():
         await eventually(lambda: "2 sampling" in b.pool.describe())
         b.engines.actors[0].kill()
         assert [episode.reward for episode in await asyncio.gather(*episodes)] == [1, 1]
-        await eventually(lambda: b.engines.live() == (1,))
+        await eventually(lambda: b.engines.live() == (1, 2))

@@ -1,7 +1,8 @@
 #!/usr/bin/python3 -S
 """A stand-in for OpenSandbox's exec daemon, which runs inside each container. It listens on a Unix socket.
 
-As the real one does, it sends output as lines of text without their ends, and a failure as an `error` event.
+As the real one does, it sends output as lines of text without their ends, a ping every 3 s, and a failure as an
+`error` event.
 """
 
 import json
@@ -28,7 +29,11 @@ def run(command):
     yield event("init", text=os.urandom(8).hex())
     with open(os.memfd_create("out"), "w+b") as stdout, open(os.memfd_create("err"), "w+b") as stderr:
         argv = ["bash", "--noprofile", "--norc", "-c", command]
-        code = subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, process_group=0)
+        process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, process_group=0)
+        (waiting := threading.Thread(target=process.wait)).start()
+        while waiting.join(3) or waiting.is_alive():
+            yield event("ping", text="pong")
+        code = process.returncode
         for kind, stream in (("stdout", stdout), ("stderr", stderr)):
             stream.seek(0)
             for line in filter(None, re.split(r"[\r\n]", stream.read().decode(errors="replace"))):

@@ -1,7 +1,7 @@
 """A stand-in for Modal's control plane and command router, on the SDK's own protocol definitions.
 
 As in Modal: a lifetime cannot be extended, a sandbox is idle while no command runs, a list comes in pages, and an
-older image builder fails on an image without `python`. The images are `base`, `python3-only`, `bare` and `missing`.
+older image builder fails on an image without `python`. Some image names have a meaning, such as `bare` and `missing`.
 """
 
 import asyncio
@@ -107,7 +107,7 @@ class Modal(BoxService):
         name, added = commands[0].removeprefix("FROM "), "COPY /python/. /usr/local" in commands
         self.images[image_id := f"im-{next(self._numbers)}"] = name, added
         failure = "reading manifest latest: manifest unknown" if name == "missing" else None
-        if name in ("bare", "python3-only") and not added and self.builder_needs_python:
+        if name in ("bare", "python3-only", "local-python") and not added and self.builder_needs_python:
             failure = "/bin/sh: 1: python: not found"
         status = "GENERIC_STATUS_FAILURE" if failure else "GENERIC_STATUS_SUCCESS"
         return api.ImageGetOrCreateResponse(image_id=image_id, result={"status": status, "exception": failure})
@@ -120,6 +120,8 @@ class Modal(BoxService):
         box = self._new_box({tag.tag_name: tag.tag_value for tag in request.tags})
         self.boxes[sandbox_id] = await box.start(*(without_python() if image == "bare" else ()))
         self._apps[sandbox_id] = request.app_id
+        if image == "local-python":
+            await box.run(["ln", "-s", "/bin/echo", "/usr/local/bin/python3.9"])
         if added:
             await box.run(["sh", "-c", _ADD_PYTHON])
         self._later(box.end_when_idle(request.definition.idle_timeout_secs, request.definition.timeout_secs))

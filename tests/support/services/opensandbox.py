@@ -42,6 +42,17 @@ def reset(request):
     return web.Response()
 
 
+async def _streamed(request, reply):
+    response = web.StreamResponse(headers={"Content-Type": reply.content_type})
+    await response.prepare(request)
+    try:
+        async for chunk in reply.content.iter_any():
+            await response.write(chunk)
+    except (aiohttp.ClientError, OSError):
+        response.force_close()
+    return response
+
+
 class OpenSandbox:
     def __init__(self, podman):
         self.podman, self._pids, self.creates = podman, {}, []
@@ -103,6 +114,8 @@ class OpenSandbox:
                     aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session,
                     session.request(request.method, url, data=body or None, headers=headers) as reply,
                 ):
+                    if kind == "command" and not self.meddle:
+                        return await _streamed(request, reply)
                     return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
             except (aiohttp.ClientError, OSError, KeyError):
                 return web.Response(status=502, text="bad gateway")

@@ -1,0 +1,58 @@
+"""Whether a run folder belongs to the experiment that is about to use it."""
+
+import hashlib
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from actors.errors import BadInputError
+from actors.records import Task
+from orchestrator.checkpoints.store import CheckpointStore
+from orchestrator.config import Config, load_config
+
+ELSEWHERE = "Choose another --run.name or --run.dir, or remove it."
+_EXPERIMENT = ("run.name", "run.seed", "model.*", "tasks.*", "env.*", "rollout.*", "grpo.*", "learner.*")
+# These change how the work is done, or when it is given up, but not what is learned.
+_OPERATIONAL = (
+    *("env.episode_timeout", "env.replay", "grpo.outage_timeout", "grpo.max_idle_steps"),
+    *("learner.pack_length", "learner.gradient_checkpointing", "learner.share_prefixes"),
+)
+
+
+def _experiment(config: Config) -> dict[str, Any]:
+    tables = {name: table for name, table in config.shareable().items() if isinstance(table, dict)}
+    flat = {f"{section}.{key}": value for section, table in tables.items() for key, value in table.items()}
+    return {
+        key: value
+        for key, value in flat.items()
+        if key not in _OPERATIONAL and any(fnmatch(key, pattern) for pattern in _EXPERIMENT)
+    }
+
+
+def digest_of(tasks: Sequence[Task]) -> str:
+    return hashlib.sha256("\0".join(sorted(task.id for task in tasks)).encode(errors="replace")).hexdigest()
+
+
+def has_history(path: Path) -> bool:
+    return any(path.glob("episodes/step-*")) or any(path.glob("models/*")) or any(path.glob("checkpoints/step-*"))
+
+
+def refuse_unusable_folder(path: Path) -> None:
+    """A run that ended before its first step has nothing worth keeping, so its folder may be used for any other."""
+    if path.exists() and not path.is_dir():
+        raise BadInputError(f"run.dir: {path} is a file.")
+    store = CheckpointStore(path / "checkpoints")
+    if has_history(path) and not (store.has_any or store.awaits_its_first):
+        raise BadInputError(f"run.dir: {path} holds an earlier run, with no checkpoint to resume from. {ELSEWHERE}")
+    if (path / "config.toml").exists() and not (path / "run_id").exists():
+        raise BadInputError(f"run.dir: {path} has a config.toml that no run wrote, and it would be overwritten.")
+
+
+def refuse_other_experiment(path: Path, config: Config) -> None:
+    if not has_history(path):
+        return
+    there, here = _experiment(load_config(path / "config.toml")), _experiment(config)
+    if differing := [key for key in there | here if there.get(key) != here.get(key)]:
+        listed = "; ".join(f"{key} was {there.get(key)!r}, and is {here.get(key)!r}" for key in differing)
+        raise BadInputError(f"run.dir: {path} belongs to another experiment: {listed}. {ELSEWHERE}")

@@ -1,0 +1,126 @@
+"""A run loses at most the steps since its checkpoint, whatever dies."""
+
+import os
+import signal
+import subprocess
+from collections import Counter, defaultdict
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.processes import eventually, kill_at_once, processes_of_sandboxes, signal_all
+from tests.support.runs import SANDLOOP, Run, offline_wandb_history
+from tests.support.tasks import write_task_folders
+
+
+def assert_whole_history(run, steps):
+    """Each step once, each group with one fate, and each trained episode in one step."""
+    assert [row["training_step"] for row in run.metrics if row["training_step"]] == list(range(1, steps + 1))
+    assert run.metrics[-1]["episode"] == len(run.episodes("step-*"))
+    rows = run.episodes("step-*") + run.episodes("untrained-*")
+    assert set(Counter(row["episode_id"] for row in rows).values()) == {1}
+    fates = defaultdict(set)
+    for row in rows:
+        # A trained group may have lost some of its episodes.
+        fates[int(row["group_id"][1:])].add((row["task_id"], row["fate"]))
+    assert sorted(fates) == list(range(1, len(fates) + 1))
+    for settled in fates.values():
+        assert len({task for task, _ in settled}) == 1
+        assert len(settled) == 1 or {fate for _, fate in settled} == {"trained", "excluded"}
+    assert all(row["reward"] == ("42" in row["turns"][0]["command"]) for row in run.episodes("step-*"))
+    return {number: next(iter(settled))[0] for number, settled in fates.items()}
+
+
+def actor(run, name):
+    return psutil.Process([event for event in run.events("actor_started") if event["actor"] == name][-1]["pid"])
+
+
+def steps_done(run):
+    return run.metrics[-1]["training_step"] if run.metrics else 0
+
+
+@pytest.mark.slow
+async def test_a_run_that_is_stopped_and_resumed_ends_with_the_very_model_of_one_that_was_not(tmp_path, scripted):
+    pytest.importorskip("wandb", reason="wandb is not installed")
+    settings = scripted | {"run.steps": 6, "grpo.async_steps": 0, "learner.learning_rate": 1e-3, "engine.latency": 0.3}
+    settings |= {"eval.holdout": 0.25, "eval.every": 1, "wandb.enabled": True, "grpo.active_sampling": False}
+    (tmp_path / "straight").mkdir()
+    straight = Run(tmp_path / "straight", "train", settings=settings).finish()
+    with Run(tmp_path, "train", settings=settings) as first:
+        # In step 3's evaluation.
+        await eventually((first.dir / "episodes/step-000003.parquet").exists, 180)
+        first.process.terminate()
+        first.finish(128 + signal.SIGTERM)
+    stopped_at = first.events("checkpoint_saved")[-1]["step"]
+    assert 3 <= stopped_at == steps_done(first) < 6 and not first.processes()
+    resumed = Run(tmp_path, "train", "--json", settings=settings | {"pool.size": 3, "engine.count": 2}).finish()
+
+    assert f"Resuming after step {stopped_at}" in resumed.stderr
+    assert assert_whole_history(resumed, 6) == assert_whole_history(straight, 6)
+    assert [row["eval/scores"] for row in resumed.metrics] == [row["eval/scores"] for row in straight.metrics]
+    ours, theirs = (load_file(run.dir / "models/step-6/model.safetensors") for run in (resumed, straight))
+    start = load_file(f"{scripted['model.name']}/model.safetensors")
+    assert all(torch.equal(ours[name], theirs[name]) and not torch.equal(ours[name], start[name]) for name in ours)
+    assert {v for row in resumed.episodes(f"step-{stopped_at + 1:06}") for v in row["versions"]} == {-1, stopped_at}
+    attempts = sorted(resumed.dir.glob("wandb/offline-run-*"))
+    assert [path.name.rpartition("-")[2] for path in attempts] == [(resumed.dir / "run_id").read_text().strip()] * 2
+    assert [row["training_step"] for row in offline_wandb_history(resumed.dir)] == list(range(7))
+
+    again = Run(tmp_path, "train", "--json", settings=settings).finish()
+    assert "already trained" in again.stderr and again.result | {"seconds": 0} == resumed.result | {"seconds": 0}
+    assert_whole_history(Run(tmp_path, "train", settings=settings | {"run.steps": 7}).finish(), 7)
+
+
+@pytest.mark.slow
+async def test_a_run_survives_the_killing_of_sandboxes_a_worker_an_engine_a_learner_and_its_driver(tmp_path, scripted):
+    settings = scripted | {"tasks.path": write_task_folders(tmp_path / "many", count=200), "eval.every": 0}
+    settings |= {"run.steps": 16, "checkpoint.every": 3, "engine.latency": 0.6, "learner.count": 2, "pool.workers": 2}
+    with Run(tmp_path, "train", settings=settings) as run:
+        await eventually(lambda: steps_done(run) >= 1, 180)
+        run_id = run.events("run_started")[0]["run_id"]
+        signal_all(await eventually(lambda: processes_of_sandboxes(run_id)), signal.SIGKILL)
+        os.kill(run.events("worker_started")[0]["pid"], signal.SIGKILL)
+        await eventually(lambda: steps_done(run) >= 3, 180)
+        actor(run, "engine 0").kill()
+        (replaced,) = await eventually(lambda: run.events("engine_replaced"), 180)
+        await eventually(lambda: steps_done(run) >= 7, 180)
+        actor(run, "learner 1").kill()
+        await eventually(lambda: len(run.events("run_started")) == 2, 180)
+        # In the middle of writing the next checkpoint.
+        await eventually(lambda: any(run.dir.glob("checkpoints/.partial-*/rank-*")), 180, every=0.001)
+        run.process.kill()
+        kill_at_once(run.processes())
+    assert replaced["version"] >= 3 and any(run.dir.glob("checkpoints/.partial-*"))
+
+    Run(tmp_path, "train", settings=settings).finish()
+    assert [event["step"] for event in run.events("run_started")] == [0, 6, 6]
+    assert sorted(path.name for path in run.dir.glob("checkpoints/*")) == ["latest", "step-000015", "step-000016"]
+    task_of = assert_whole_history(run, 16)
+    stale = {int(row["group_id"][1:]) for row in run.episodes("untrained-*") if row["fate"] == "stale"}
+    assert set(Counter(task for number, task in task_of.items() if number not in stale).values()) == {1}
+    for step in range(1, 17):
+        assert min(v for row in run.episodes(f"step-{step:06}") for v in row["versions"] if v >= 0) >= step - 5
+
+
+@pytest.mark.slow
+def test_a_full_disk_stops_the_run_with_the_reason_and_keeps_the_last_checkpoint(root_user, tmp_path, scripted):
+    settings = scripted | {"run.steps": 1, "eval.every": 0}
+    first = Run(tmp_path, "train", settings=settings).finish()
+    size = sum(path.stat().st_size for path in first.dir.glob("checkpoints/step-*/**/*"))
+    # The checkpoints move to a file system with no room for a second, in a mount namespace of the run's own.
+    script = f"""cp -a run/checkpoints kept; mount -t tmpfs -o size={size * 3 // 2} none run/checkpoints
+        cp -a kept/. run/checkpoints; "$@" || status=$?; ls -A run/checkpoints; exit ${{status:-0}}"""
+    program = ["unshare", "--mount", "sh", "-ec", script, "sh", SANDLOOP]
+    run = Run(tmp_path, "train", settings=settings | {"run.steps": 2}, program=program).finish()
+    assert "checkpoint of step 2 is skipped: it needs" in run.stderr and "The last one is of step 1" in run.stderr
+    assert run.stdout.split()[-2:] == ["latest", "step-000001"]
+
+    # A first checkpoint has none before it by which to judge its size.
+    subprocess.run(["rm", "-r", tmp_path / "run", tmp_path / "kept"], check=True)
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    program[4] = script.replace(f"size={size * 3 // 2}", f"size={size // 2}")
+    run = Run(tmp_path, "train", settings=settings, program=program).finish(1)
+    assert "checkpoint of step 1 cannot be written: the disk of" in run.stderr and "Traceback" not in run.stderr
+    assert not run.stdout and (run.dir / "models/step-1").is_dir()
