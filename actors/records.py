@@ -166,6 +166,14 @@ class Episode:
     truncated: bool = False
     """Whether the engine cut the last reply short."""
     seconds: float = 0.0
+    deaths: int = 0
+    """Of its sandboxes."""
+    recoveries: int = 0
+    restarts: int = 0
+    call_seconds: tuple[float, ...] = ()
+    """Of each call to its sandboxes."""
+    stage_seconds: Mapping[str, float] = field(default_factory=dict)
+    """How long it waited for each stage of the run."""
 
     @property
     def blame(self) -> Blame:

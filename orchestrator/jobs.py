@@ -1,14 +1,16 @@
-"""`train` and `evaluate`. Ray is imported only once the input has passed every check that can do without it."""
+"""The commands that need Ray. It is imported only once the input has passed every check that can do without it."""
 
 from dataclasses import replace
 from pathlib import Path
 
+from actors.modeling.settings import ModelSettings
 from actors.plugins import require_extra
 from actors.sandboxes.backends import check_backend
 from orchestrator.checkpoints.identity import refuse_other_experiment, refuse_unusable_folder
 from orchestrator.cluster.ray_environment import joins_a_cluster, prepare_ray_environment
 from orchestrator.config import Config
 from orchestrator.evaluation import Evaluation
+from orchestrator.ops.loadtest import Load, Verdict, plan_load
 from orchestrator.plan import Plan, locate_model, plan_evaluation, plan_training
 from orchestrator.run_folder import TrainingResult
 from orchestrator.signals import run_until_signalled
@@ -31,6 +33,14 @@ def evaluate(config: Config) -> tuple[Evaluation, Path]:
     from orchestrator.wiring import run_evaluation
 
     return run_until_signalled(run_evaluation(plan))
+
+
+def loadtest(config: Config, load: Load) -> Verdict:
+    no_model = config.model_copy(update={"model": ModelSettings()})
+    plan = _ready_for_ray(plan_load(no_model, load))
+    from orchestrator.wiring import run_loadtest
+
+    return run_until_signalled(run_loadtest(plan, load))
 
 
 def _ready_for_ray(plan: Plan) -> Plan:

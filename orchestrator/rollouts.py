@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -31,11 +31,21 @@ class Tally:
     group_means: list[float] = field(default_factory=list)
     commands: int = 0
     failed_commands: int = 0
+    deaths: int = 0
+    recovered: int = 0
+    restarted: int = 0
+    stage_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def add(self, episodes: tuple[Episode, ...]) -> None:
         self.outcomes.update(episode.outcome for episode in episodes)
         if rewards := counted_rewards(episodes):
             self.group_means.append(sum(rewards.values()) / len(rewards))
+        for episode in episodes:
+            self.deaths += episode.deaths
+            self.recovered += episode.recoveries > 0
+            self.restarted += episode.restarts > 0
+            for stage, seconds in episode.stage_seconds.items():
+                self.stage_seconds[stage] += seconds
         turns = [turn for episode in episodes for turn in episode.turns]
         self.commands += len(turns)
         self.failed_commands += sum(turn.timed_out or turn.exit_code is None for turn in turns)

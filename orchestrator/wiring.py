@@ -6,15 +6,20 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import asdict
 from pathlib import Path
 
-from actors.errors import LearnerLostError
+from actors.errors import BadInputError, LearnerLostError
+from actors.sandboxes.backends import list_sandboxes, opened_backend
+from orchestrator.checkpoints.identity import ELSEWHERE, has_history
 from orchestrator.cluster.fleet import Fleet, running_fleet
 from orchestrator.cluster.ray_session import ray_session, wait_for_head
 from orchestrator.evaluation import Evaluation
 from orchestrator.evaluator import Evaluator
 from orchestrator.groups import GroupRunner
 from orchestrator.loop import Loop
+from orchestrator.ops.load_runner import run_load
+from orchestrator.ops.loadtest import Load, Verdict, judge
 from orchestrator.plan import Plan
 from orchestrator.run_folder import RunFolder, TrainingResult, open_run_folder
 from orchestrator.telemetry.journal import FORMAT, read_lines
@@ -102,3 +107,19 @@ async def run_evaluation(plan: Plan) -> tuple[Evaluation, Path]:
             evaluation = await Evaluator(plan, runner, folder, watchdog).evaluate(0)
             folder.metrics.write([{"training_step": 0, **evaluation.metrics(), "format": FORMAT}])
     return evaluation, path
+
+
+async def run_loadtest(plan: Plan, load: Load) -> Verdict:
+    config, path = plan.config, plan.config.run.folder
+    if has_history(path):
+        raise BadInputError(f"run.dir: {path} holds a training run. {ELSEWHERE}")
+    with open_run_folder(path, config) as folder:
+        async with _started(plan, folder) as (fleet, watchdog, _), watchdog.phase("load"):
+            began = time.time()
+            endings = await run_load(load, plan.eval_tasks[0], fleet.pool, folder.journal)
+        async with opened_backend(config.sandbox) as backend:
+            leaked = await list_sandboxes(backend, {"run": folder.run_id})
+        events = (event for event in read_lines(path / "events.jsonl") if event["time"] >= began)
+        verdict = judge(load, endings, events, len(leaked), int(fleet.pool.stats()["in_use_peak"]), str(path))
+        folder.journal.emit("loadtest_judged", **asdict(verdict))
+    return verdict

@@ -46,8 +46,12 @@ class EnvSettings(Settings):
     )
     replay: bool = Field(
         True,
-        description="Replay an episode whose sandbox died, to see if it was the cause. Turn it off for tasks with "
-        "side effects outside the sandbox.",
+        description="Replay an episode whose sandbox died, to recover it and to see if it was the cause. Turn it off "
+        "for tasks with side effects outside the sandbox.",
+    )
+    recoveries: int = Field(5, ge=0, description="Fresh sandboxes that an episode may use to go on where it was.")
+    restarts: int = Field(
+        1, ge=0, description="How often one that cannot be recovered starts again from its first turn."
     )
     rewards: Literal["binary", "shaped"] = Field(
         "binary", description="For `code`: 1 and 0, or +1 pass, -0.5 failed or raised, -1 does not parse."

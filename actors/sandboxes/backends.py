@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from actors.errors import BadInputError, CredentialsError, EpisodeError, RunError
 from actors.plugins import require_extra, resolve
 from actors.records import Need, Task
+from actors.sandboxes.faults import FaultyBackend
 from actors.sandboxes.protocol import Backend, SandboxSpec, Tags
-from actors.sandboxes.settings import BACKENDS, LOCAL_BACKENDS, SandboxSettings
+from actors.sandboxes.settings import BACKENDS, LOCAL_BACKENDS, FaultSettings, SandboxSettings
 
 _LACKS = {
     Need.IMAGE: "a container image",
@@ -36,6 +37,11 @@ def service_variables(backend: str) -> dict[str, str]:
 
 
 async def open_backend(settings: SandboxSettings) -> Backend:
+    backend = await _open(settings)
+    return backend if settings.faults == FaultSettings() else FaultyBackend(backend, settings.faults)
+
+
+async def _open(settings: SandboxSettings) -> Backend:
     """A local backend counts as working only once it has really run a command here. A service is not called."""
     if settings.backend not in ("auto", *LOCAL_BACKENDS):
         if settings.backend in _SDKS:

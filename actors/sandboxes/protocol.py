@@ -45,6 +45,8 @@ class CommandResult:
     timed_out: bool = False
     dropped: int = 0
     """Bytes cut from the middle of the streams."""
+    recovery_seconds: float = 0.0
+    """How much of the call went on a sandbox that died, and on its replacement."""
 
     @property
     def text(self) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from actors.plugins import check_name
-from actors.settings import Duration, Settings, Size
+from actors.settings import Delay, Duration, Settings, Size
 
 LOCAL_BACKENDS = {"bubblewrap": "actors.sandboxes.bubblewrap:Bubblewrap", "nono": "actors.sandboxes.nono:Nono"}
 BACKENDS = LOCAL_BACKENDS | {
@@ -30,6 +30,17 @@ def _docker_hosts(hosts: list[str]) -> list[str]:
     if not all(host.startswith(("unix://", "tcp://", "http://", "https://", "ssh://")) for host in hosts):
         raise ValueError("should each start with unix://, tcp://, https:// or ssh://")
     return list(dict.fromkeys(hosts))
+
+
+class FaultSettings(Settings):
+    create_latency: Delay = Field(0, description="Added to each create.")
+    exec_latency: Delay = Field(0, description="Added to each command and transfer.")
+    mean_life: Delay | None = Field(
+        None, description="Sandboxes die after exponentially distributed times of this mean."
+    )
+    capacity: int | None = Field(
+        None, ge=1, description="The service is full at this many sandboxes. It is divided among the workers."
+    )
 
 
 class OpenSandboxSettings(Settings):
@@ -115,7 +126,12 @@ class SandboxSettings(Settings):
     lifetime: Duration = Field(2 * 3600, description="A sandbox is destroyed at this age, renewed or not.")
     create_timeout: Duration = Field(600, description="Deadline for one attempt to create a sandbox.")
     create_retries: int = Field(3, ge=0, description="Further attempts after a failed create.")
-    creates_in_flight: int = Field(64, ge=1, description="Creates at one time, in the whole run.")
+    creates_in_flight: int = Field(
+        64,
+        ge=1,
+        description="Creates at one time in the whole run, at first. It halves on overload and grows on success.",
+    )
+    max_creates_in_flight: int = Field(512, ge=1, description="How far that may grow.")
     probe_timeout: Duration = Field(
         15, description="During a call the sandbox is probed this often, and is lost if a probe takes this long."
     )
@@ -124,6 +140,7 @@ class SandboxSettings(Settings):
         None, ge=0, description="What one sandbox costs. Unset: a guess from list prices, where there are any."
     )
     options: dict[str, Any] = Field({}, description="Settings for a backend of your own.")
+    faults: FaultSettings = FaultSettings()
     opensandbox: OpenSandboxSettings = OpenSandboxSettings()
     modal: ModalSettings = ModalSettings()
     docker: DockerSettings = DockerSettings()

@@ -86,7 +86,7 @@ class EnvWorker:
         policy = Policy(self._template, self._engines, self._spec.rollout, assignment)
         # A task of its own, so that `close` can wait for its sandbox even after the driver has cancelled the call.
         running = asyncio.create_task(
-            self._runner.run(task, assignment, policy), name=f"episode {assignment.episode_id}"
+            self._runner.run(task, assignment, policy, policy.restart), name=f"episode {assignment.episode_id}"
         )
         self._episodes.add(running)
         running.add_done_callback(self._episodes.discard)

@@ -5,7 +5,7 @@ import math
 import time
 import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from actors.envs.loading import load_environment
@@ -17,6 +17,7 @@ from actors.redaction import redact
 from actors.tokens.template import Tools
 from actors.worker.blame import reward_without_grade, trials_to_convict
 from actors.worker.episode_sandbox import PreparedSandbox
+from actors.worker.recovery import RecoveringSandbox, Trouble
 from actors.worker.supplier import SandboxSupplier
 
 INITIAL_DEATH_RATE = 0.02
@@ -27,16 +28,18 @@ class _Recorder:
     def __init__(self, generate: Generate) -> None:
         self._generate, self.has_tools = generate, generate.has_tools
         self.replies: list[Reply] = []
-        self.ran_out = False
+        self.ran_out, self.seconds = False, 0.0
 
     async def __call__(
         self, messages: Sequence[Message], *, tools: Tools | None = None, stop_after: tuple[str, ...] = ()
     ) -> Reply:
+        began = time.monotonic()
         try:
             self.replies.append(await self._generate(messages, tools=tools, stop_after=stop_after))
         except OutOfTokensError:
             self.ran_out = True
             raise
+        self.seconds += time.monotonic() - began
         return self.replies[-1]
 
 
@@ -63,15 +66,33 @@ class EpisodeRunner:
         self.death_rate = INITIAL_DEATH_RATE
         """The chance that a sandbox dies in any one turn, in the whole run."""
 
-    async def run(self, task: Task, assignment: Assignment, generate: Generate) -> Episode:
-        """Raises nothing but `CancelledError`."""
-        started, recorder = time.monotonic(), _Recorder(generate)
-        sandbox = PreparedSandbox(self._supplier, self.environment, task, assignment.episode_id)
-        deadline = asyncio.timeout(self._settings.episode_timeout)
+    async def run(
+        self, task: Task, assignment: Assignment, generate: Generate, restart: Callable[[], None] | None = None
+    ) -> Episode:
+        """Raises nothing but `CancelledError`. `restart` makes `generate` forget its tokens; None rules that out."""
+        settings, started, trouble, sampling = self._settings, time.monotonic(), Trouble(), 0.0
+        deadline = asyncio.timeout(settings.episode_timeout)
         episode = Episode(assignment.episode_id, task.id, assignment.group_id, Outcome.INTERNAL_ERROR, image=task.image)
+        recoveries = settings.recoveries * settings.replay
         try:
             async with deadline:
-                grade = await self._graded(task, sandbox, recorder, assignment.episode_id)
+                while True:
+                    recorder = _Recorder(generate)
+                    sandbox = RecoveringSandbox(self._supplier, self.environment, task, episode.id, recoveries, trouble)
+                    try:
+                        grade = await self._graded(task, sandbox, recorder, episode.id)
+                        break
+                    except SandboxLostError as death:
+                        if restart is None or trouble.restarts == settings.restarts:
+                            raise
+                        # It spares the policy whatever it had coming, so it is reported with what it was doing.
+                        command = (sandbox.turns[-1].command or "")[:1000] if sandbox.turns else None
+                        fields = {"task_id": task.id, "last_command": command, "error": str(death)}
+                        self._supplier.emit("episode_restarted", episode_id=episode.id, **fields)
+                        trouble.restarts += 1
+                        restart()
+                    finally:
+                        sampling += recorder.seconds
             episode = replace(episode, outcome=grade.outcome, reward=grade.reward)
         except EpisodeError as error:
             episode = replace(episode, outcome=error.outcome, detail=str(error))
@@ -82,7 +103,7 @@ class EpisodeRunner:
                 episode = replace(episode, detail=traceback.format_exc())
         if episode.reward is None:
             episode = replace(
-                episode, reward=reward_without_grade(episode.outcome, self.environment.lowest_reward, self._settings)
+                episode, reward=reward_without_grade(episode.outcome, self.environment.lowest_reward, settings)
             )
         return replace(
             episode,
@@ -91,9 +112,18 @@ class EpisodeRunner:
             grader=sandbox.grader_log,
             truncated=bool(recorder.replies) and recorder.replies[-1].truncated,
             seconds=time.monotonic() - started,
+            deaths=trouble.deaths,
+            recoveries=trouble.recoveries,
+            restarts=trouble.restarts,
+            call_seconds=tuple(trouble.call_seconds),
+            stage_seconds={
+                "creates": trouble.create_seconds,
+                "commands": sum(trouble.call_seconds),
+                "engines": sampling,
+            },
         )
 
-    async def _graded(self, task: Task, sandbox: PreparedSandbox, recorder: _Recorder, episode_id: str) -> Grade:
+    async def _graded(self, task: Task, sandbox: RecoveringSandbox, recorder: _Recorder, episode_id: str) -> Grade:
         try:
             async with sandbox:
                 result = await self.environment.rollout(task, sandbox, recorder)

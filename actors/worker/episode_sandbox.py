@@ -77,8 +77,6 @@ class _GuardedSandbox(_GuardedShell):
     def __init__(self, supplier: SandboxSupplier) -> None:
         super().__init__(self._reach_agent, supplier.settings.probe_timeout)
         self.provides = supplier.backend.provides
-        self.turns: list[Turn] = []
-        self.grader_log = GraderLog()
         self._sandbox: asyncio.Future[Sandbox] = asyncio.get_running_loop().create_future()
 
     async def _reach_agent(self) -> tuple[Sandbox, Shell]:
@@ -94,23 +92,24 @@ class _GuardedSandbox(_GuardedShell):
         return _GuardedGrader(sandbox, grader, self._patience)
 
     def record(self, entry: Turn | GraderLog) -> None:
-        if isinstance(entry, Turn):
-            self.turns.append(entry)
-        else:
-            self.grader_log = entry
+        """Nothing is kept of a set-up or a trial."""
 
 
 class PreparedSandbox(_GuardedSandbox):
     """Entering starts the create and the set-up. Leaving destroys the sandbox, however far they got."""
 
-    def __init__(self, supplier: SandboxSupplier, environment: Environment, task: Task, episode_id: str) -> None:
+    def __init__(
+        self, supplier: SandboxSupplier, environment: Environment, task: Task, episode_id: str, urgent: bool = True
+    ) -> None:
         super().__init__(supplier)
         self._supplier, self._environment, self._task, self._episode_id = supplier, environment, task, episode_id
-        self._destroying = False
+        self._urgent, self._destroying = urgent, False
 
-    @property
-    def was_set_up(self) -> bool:
-        return self._sandbox.done() and self._sandbox.exception() is None
+    def condemn(self) -> None:
+        """Every call fails from now on."""
+        self._sandbox = asyncio.get_running_loop().create_future()
+        self._sandbox.set_exception(SandboxLostError("the sandbox died, and could not be recovered"))
+        self._sandbox.exception()
 
     async def __aenter__(self) -> Self:
         self._holding = asyncio.create_task(self._hold(), name=f"sandbox of {self._episode_id}")
@@ -126,7 +125,7 @@ class PreparedSandbox(_GuardedSandbox):
 
     async def _hold(self) -> None:
         try:
-            async with self._supplier.lease(self._task, self._episode_id) as sandbox:
+            async with self._supplier.lease(self._task, self._episode_id, self._urgent) as sandbox:
                 try:
                     await self._set_up(sandbox)
                     self._sandbox.set_result(sandbox)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -66,6 +67,11 @@ class Policy:
         self._template, self._engines, self._settings, self._assignment = template, engines, settings, assignment
         self._conversations: list[Conversation] = []
         self._turns = 0
+
+    def restart(self) -> None:
+        """Forget every token, and sample other ones from now on."""
+        self._conversations, self._turns = [], 0
+        self._assignment = replace(self._assignment, seed=self._assignment.seed + (1 << 32))
 
     @property
     def has_tools(self) -> bool:

@@ -14,6 +14,8 @@ from actors.sandboxes.backends import Swept, destroy_all, sweep
 from actors.sandboxes.prices import usd_per_hour
 from actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
+from actors.worker.admission import Admission
+from actors.worker.gate import Gate
 
 Emit = Callable[..., None]
 """Takes an event's name, and its fields as keywords."""
@@ -32,8 +34,9 @@ def _why(error: Exception) -> str:
 
 class SandboxSupplier:
     def __init__(self, backend: Backend, settings: SandboxSettings, tags: Tags, emit: Emit) -> None:
-        self.backend, self.settings, self._tags, self._emit = backend, settings, tags, emit
-        self._permits = asyncio.Semaphore(settings.creates_in_flight)
+        self.backend, self.settings, self._tags, self.emit = backend, settings, tags, emit
+        self._admission = Admission(settings.creates_in_flight, settings.max_creates_in_flight, time.monotonic)
+        self._gate = Gate(self._admission)
         self.creating = 0
         self._owned: dict[str, str | None] = {}
         """By create id, the sandbox that it gave; None while that is not known."""
@@ -41,10 +44,10 @@ class SandboxSupplier:
         self._patrol = asyncio.create_task(self._destroy_strays()) if backend.outlives_worker else None
 
     @asynccontextmanager
-    async def lease(self, task: Task, episode_id: str) -> AsyncIterator[Sandbox]:
+    async def lease(self, task: Task, episode_id: str, urgent: bool = False) -> AsyncIterator[Sandbox]:
         self.creating += 1
         try:
-            sandbox, create_id = await self._create(task, episode_id)
+            sandbox, create_id = await self._create(task, episode_id, urgent)
         finally:
             self.creating -= 1
         ended = asyncio.Event()
@@ -56,18 +59,18 @@ class SandboxSupplier:
             ended.set()
             await asyncio.wait([holding], timeout=_DESTROY_WAIT)
 
-    async def _create(self, task: Task, episode_id: str) -> tuple[Sandbox, str]:
+    async def _create(self, task: Task, episode_id: str, urgent: bool) -> tuple[Sandbox, str]:
         retries, back_off = self.settings.create_retries, _FIRST_BACK_OFF
         while True:
             create_id = uuid.uuid4().hex
             spec = SandboxSpec({**self._tags, "create": create_id}, task.image, task.cpus, task.memory, task.offline)
+            await self._gate.enter(urgent)
             try:
-                async with self._permits:
-                    started = time.monotonic()
-                    sandbox = await self._create_once(spec)
+                started, urgent = time.monotonic(), True  # A retry keeps its place.
+                sandbox = await self._admitted_create(spec)
             except CreateFailedError as error:
                 full = isinstance(error, ServiceFullError)
-                self._emit("service_full" if full else "create_failed", episode_id=episode_id, error=_why(error))
+                self.emit("service_full" if full else "create_failed", episode_id=episode_id, error=_why(error))
                 retries -= not full
                 if retries < 0:
                     raise
@@ -76,10 +79,20 @@ class SandboxSupplier:
             else:
                 fields = {"backend": self.backend.name, "image": task.image, "seconds": time.monotonic() - started}
                 price = usd_per_hour(self.settings, spec)
-                self._emit(
-                    "sandbox_created", sandbox_id=sandbox.id, episode_id=episode_id, usd_per_hour=price, **fields
-                )
+                self.emit("sandbox_created", sandbox_id=sandbox.id, episode_id=episode_id, usd_per_hour=price, **fields)
                 return sandbox, create_id
+
+    async def _admitted_create(self, spec: SandboxSpec) -> Sandbox:
+        note = self._admission.withdrawn
+        try:
+            sandbox, note = await self._create_once(spec), self._admission.created
+            return sandbox
+        except CreateFailedError as error:
+            note = self._admission.refused if isinstance(error, ServiceFullError) else self._admission.failed
+            raise
+        finally:
+            note()
+            self._gate.let_in()
 
     async def _create_once(self, spec: SandboxSpec) -> Sandbox:
         self._owned[create_id := spec.tags["create"]] = None
@@ -100,13 +113,15 @@ class SandboxSupplier:
         try:
             await asyncio.wait_for(ended.wait(), self.settings.lifetime)
         except TimeoutError:
-            self._emit("lifetime_reached", sandbox_id=sandbox.id)
+            self.emit("lifetime_reached", sandbox_id=sandbox.id)
         finally:
             renewing.cancel()
         try:
             await self._destroy(sandbox, created)
         finally:
             del self._owned[create_id]
+            self._admission.destroyed()
+            self._gate.let_in()
 
     async def _keep_renewed(self, sandbox: Sandbox) -> None:
         """Renewing at a quarter of the lease, and retrying often, leaves room for an outage of two thirds of it."""
@@ -119,7 +134,7 @@ class SandboxSupplier:
                 failing = False
             except (EpisodeError, OSError) as error:
                 if not failing:
-                    self._emit("renew_failed", sandbox_id=sandbox.id, error=_why(error))
+                    self.emit("renew_failed", sandbox_id=sandbox.id, error=_why(error))
                 # If the sandbox is really gone, the episode's next call finds out.
                 failing = not isinstance(error, SandboxLostError)
 
@@ -132,10 +147,10 @@ class SandboxSupplier:
             except Exception as error:
                 why = _why(error)
             else:
-                self._emit("sandbox_destroyed", sandbox_id=sandbox.id, seconds=time.monotonic() - created)
+                self.emit("sandbox_destroyed", sandbox_id=sandbox.id, seconds=time.monotonic() - created)
                 return
         # The episode's reward stands.
-        self._emit("sandbox_destroy_failed", sandbox_id=sandbox.id, error=why)
+        self.emit("sandbox_destroy_failed", sandbox_id=sandbox.id, error=why)
 
     async def _destroy_strays(self) -> None:
         """Those with our tags that no episode holds: a create's duplicates, late arrivals, and failed destroys."""
@@ -152,15 +167,15 @@ class SandboxSupplier:
                         if owned.get(tags.get("create", ""), "") not in (name, None)
                     ]
                     if destroyed := (await destroy_all(self.backend, strays, Swept())).destroyed:
-                        self._emit("sandboxes_swept", sandbox_ids=destroyed, why="stray")
+                        self.emit("sandboxes_swept", sandbox_ids=destroyed, why="stray")
 
     async def sweep(self, tags: Tags, why: str) -> None:
         """Raises `RunError` or `BadInputError` if the service cannot be asked."""
         swept = await sweep(self.backend, tags)
         if swept.destroyed:
-            self._emit("sandboxes_swept", sandbox_ids=swept.destroyed, why=why)
+            self.emit("sandboxes_swept", sandbox_ids=swept.destroyed, why=why)
         for sandbox_id, error in swept.failed.items():
-            self._emit("sandbox_destroy_failed", sandbox_id=sandbox_id, error=error)
+            self.emit("sandbox_destroy_failed", sandbox_id=sandbox_id, error=error)
 
     async def close(self) -> bool:
         """For after the last episode. False if the service could not be asked for what is left."""
@@ -171,7 +186,7 @@ class SandboxSupplier:
                 self._patrol.cancel()
                 await self.sweep(self._tags, "exit")
         except (RunError, BadInputError) as error:
-            self._emit("sweep_failed", error=str(error))
+            self.emit("sweep_failed", error=str(error))
             return False
         finally:
             await self.backend.close()

@@ -15,7 +15,14 @@ ELSEWHERE = "Choose another --run.name or --run.dir, or remove it."
 _EXPERIMENT = ("run.name", "run.seed", "model.*", "tasks.*", "env.*", "rollout.*", "grpo.*", "learner.*")
 # These change how the work is done, or when it is given up, but not what is learned.
 _OPERATIONAL = (
-    *("env.episode_timeout", "env.replay", "grpo.outage_timeout", "grpo.max_idle_steps"),
+    *(
+        "env.episode_timeout",
+        "env.replay",
+        "env.recoveries",
+        "env.restarts",
+        "grpo.outage_timeout",
+        "grpo.max_idle_steps",
+    ),
     *("learner.pack_length", "learner.gradient_checkpointing", "learner.share_prefixes"),
 )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from pydantic import ValidationError
 
 from actors.errors import BadInputError
 from actors.records import Blame
@@ -16,6 +17,7 @@ from orchestrator.config import RECIPES, Config, load_config
 from orchestrator.ops.check import check
 from orchestrator.ops.doctor import doctor
 from orchestrator.ops.janitor import janitor, run_id_of
+from orchestrator.ops.loadtest import Load
 from orchestrator.ops.play import play
 from orchestrator.plan import Plan, plan_evaluation, plan_training
 from orchestrator.signals import run_until_signalled
@@ -148,6 +150,30 @@ def _janitor(arguments: Namespace, overrides: Overrides) -> Result:
     return Result(asdict(result), "\n".join(lines), ok=not result.failed)
 
 
+def _loadtest(arguments: Namespace, overrides: Overrides) -> Result:
+    config = load_config(arguments.config, {"run.name": "loadtest"} | overrides)
+    flags = {name: getattr(arguments, name) for name in Load.model_fields}
+    try:
+        load = Load(**flags | ({} if arguments.episodes or arguments.duration else {"episodes": 4 * config.pool.size}))
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
+        raise BadInputError(f"--{str(first['loc'][0]).replace('_', '-')}: {problem}, not {first['input']!r}.") from None
+    fields = asdict(found := jobs.loadtest(config, load))
+    lines = [
+        f"{found.episodes} episodes, {found.episodes_per_s:.2f} graded a second, up to {found.in_use_peak} at a time.",
+        f"{found.recovered} recovered, {found.restarted} restarted, {found.excluded} excluded, "
+        f"{found.wrong_rewards} wrong rewards, {found.leaked} leaked.",
+        *(
+            f"{name:<7}" + "  ".join(f"p{rank} {_number(fields[f'{name}_p{rank}'])} s" for rank in (50, 95, 99))
+            for name in ("create", "exec")
+        ),
+        *(f"{kind}: {count}" for kind, count in found.failures.items()),
+        "Passed." if found.passed else f"Failed: {'; '.join(found.reasons)}.",
+    ]
+    return Result(fields, "\n".join(lines), ok=found.passed)
+
+
 COMMANDS: dict[str, Callable[[Namespace, Overrides], Result]] = {
     "train": _train,
     "eval": _eval,
@@ -155,4 +181,5 @@ COMMANDS: dict[str, Callable[[Namespace, Overrides], Result]] = {
     "play": _play,
     "doctor": _doctor,
     "janitor": _janitor,
+    "loadtest": _loadtest,
 }

@@ -55,7 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--episode", metavar="ID", help="replay an episode that is stored in --run.dir")
     doctor = command("doctor", "Test each step of the way to a sandbox and back, and say how to mend a failing one.")
     janitor = command("janitor", "List or destroy sandboxes by app or run. With neither, it lists sandbox.app's.")
-    for sub in (doctor, janitor):
+    load = command("loadtest", "Run scripted episodes through the real pool and backend, and judge the service.")
+    load.add_argument("--episodes", metavar="N", help="how many (default: four times pool.size, unless --duration)")
+    load.add_argument("--duration", metavar="S", help="for how long; nothing is created after it")
+    load.add_argument("--turns", default="4", metavar="N", help="commands in an episode (%(default)s)")
+    load.add_argument("--think", default="0", metavar="S", help="the time that a reply takes (%(default)s)")
+    load.add_argument("--max-create-p95", default="30", metavar="S", help="to pass, after the ramp (%(default)s)")
+    load.add_argument("--max-failure-rate", default="0.02", metavar="SHARE", help="likewise (%(default)s)")
+    for sub in (doctor, janitor, load):
         sub.add_argument("config", nargs="?", metavar="CONFIG", help="a TOML file or built-in recipe")
     doctor.add_argument(
         "--egress", default="example.com:443", metavar="HOST:PORT", help="what the sandbox tries to reach (%(default)s)"

@@ -14,7 +14,7 @@ from actors.modeling.settings import Hardware
 from actors.records import Event
 from actors.remote import Remote
 from actors.sandboxes.backends import open_backend, refuse_unmet_needs, service_variables
-from actors.sandboxes.settings import LOCAL_BACKENDS
+from actors.sandboxes.settings import LOCAL_BACKENDS, SandboxSettings
 from actors.worker.env_worker import EnvWorker
 from actors.worker.settings import WorkerSpec
 from actors.worker.supplier import Emit, SandboxSupplier
@@ -110,9 +110,16 @@ async def _spawn(config: Config, training: bool, folder: RunFolder, stack: Async
     return Fleet(engines, pool, learners, budget)
 
 
+def _one_workers_share(settings: SandboxSettings, workers: int) -> SandboxSettings:
+    shares = {
+        name: max(1, getattr(settings, name) // workers) for name in ("creates_in_flight", "max_creates_in_flight")
+    }
+    capacity = settings.faults.capacity and max(1, settings.faults.capacity // workers)
+    return settings.model_copy(update={**shares, "faults": settings.faults.model_copy(update={"capacity": capacity})})
+
+
 def _new_pool(config: Config, folder: RunFolder, engines: EngineGroup, budget: Budget) -> EnvironmentPool:
-    permits = max(1, config.sandbox.creates_in_flight // config.pool.worker_count)
-    sandbox = config.sandbox.model_copy(update={"creates_in_flight": permits})
+    sandbox = _one_workers_share(config.sandbox, config.pool.worker_count)
 
     def spawn(tags: dict[str, str]) -> Remote[EnvWorker]:
         return Remote(

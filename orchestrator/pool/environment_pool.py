@@ -7,7 +7,7 @@ import re
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from actors.engines.protocol import Vocabulary
@@ -60,7 +60,7 @@ class EnvironmentPool:
         self._all_swept = True
         self._deadlines: set[asyncio.Timeout] = set()
         self._keepers: list[asyncio.Task[None]] = []
-        self._recent: deque[tuple[bool, int]] = deque(maxlen=_EPISODES_FOR_DEATH_RATE)
+        self._recent: deque[tuple[int, int]] = deque(maxlen=_EPISODES_FOR_DEATH_RATE)
         self._in_use = self._peak = self._waiting = self._acquires = 0
         self._waited = 0.0
         # They import their modules while the engines load the model.
@@ -129,7 +129,7 @@ class EnvironmentPool:
                 deadline.reschedule(0)
 
     async def _run(self, task: Task, assignment: Assignment, shared_task: Any) -> Episode:
-        async with self._slot():
+        async with self._slot() as waited:
             for _ in range(self._settings.retries + 1):
                 worker = await self._least_loaded()
                 worker.episodes += 1
@@ -140,14 +140,16 @@ class EnvironmentPool:
                     continue
                 finally:
                     worker.episodes -= 1
-                self._recent.append((episode.outcome is Outcome.SANDBOX_LOST, len(episode.turns) + 1))
-                return episode
+                # Deaths that the policy brought about say nothing about chance.
+                deaths = episode.deaths * (episode.outcome is not Outcome.KILLED_SANDBOX)
+                self._recent.append((deaths, len(episode.turns) + 1 + deaths))
+                return replace(episode, stage_seconds={**episode.stage_seconds, "pool_size": waited})
         return Episode(
             assignment.episode_id, task.id, assignment.group_id, Outcome.WORKER_LOST, detail=why, image=task.image
         )
 
     @contextlib.asynccontextmanager
-    async def _slot(self) -> AsyncIterator[None]:
+    async def _slot(self) -> AsyncIterator[float]:
         asked = time.monotonic()
         self._waiting += 1
         try:
@@ -156,9 +158,9 @@ class EnvironmentPool:
             self._waiting -= 1
         self._in_use += 1
         self._peak, self._acquires = max(self._peak, self._in_use), self._acquires + 1
-        self._waited += time.monotonic() - asked
+        self._waited += (waited := time.monotonic() - asked)
         try:
-            yield
+            yield waited
         finally:
             self._in_use -= 1
             self._slots.release()

@@ -23,7 +23,7 @@ _WORTH_A_WARNING = {
     "checkpoint_skipped": "The checkpoint of step {step} is skipped: {error}",
     "warning": "{message}",
     "sweep_failed": "Sandboxes may be left until their lease ends, as the sweep failed: {error}",
-    "lifetime_reached": "A sandbox reached sandbox.lifetime and was destroyed. Its episode is excluded.",
+    "lifetime_reached": "A sandbox reached sandbox.lifetime and was destroyed.",
     "sandbox_destroy_failed": "Sandbox {sandbox_id} could not be destroyed, and lives until its lease ends: {error}",
 }
 
@@ -124,6 +124,8 @@ def _end_of(episode: Episode) -> Event:
         "blame": episode.blame,
         "reward": episode.reward,
         "turns": len(episode.turns),
+        "recoveries": episode.recoveries,
+        "restarts": episode.restarts,
         "sampled_tokens": episode.sampled_tokens,
         "seconds": round(episode.seconds, 3),
         "detail": episode.detail,

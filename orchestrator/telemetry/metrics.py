@@ -9,6 +9,7 @@ from orchestrator.pool.budget import Budget
 from orchestrator.pool.environment_pool import EnvironmentPool
 from orchestrator.rollouts import Harvest, Tally
 from orchestrator.scheduler import Fate
+from orchestrator.telemetry.bottleneck import WORDS, limiting_stage
 from orchestrator.telemetry.journal import FORMAT
 from orchestrator.telemetry.watchdog import Watchdog
 
@@ -36,7 +37,9 @@ def _tally_metrics(tally: Tally, env: str) -> Row:
         "batch/excluded_prompts": tally.fates[Fate.EXCLUDED],
         "val/infra_failed_count": infra,
         "val/infra_failed_rate": infra / max(tally.outcomes.total(), 1),
-        f"env/{env}/sandbox_died": tally.outcomes[Outcome.SANDBOX_LOST] + tally.outcomes[Outcome.KILLED_SANDBOX],
+        f"env/{env}/sandbox_died": tally.deaths,
+        f"env/{env}/recovered": tally.recovered,
+        f"env/{env}/restarted": tally.restarted,
         f"env/{env}/oom_killed": tally.outcomes[Outcome.MEMORY_LIMIT],
         f"tools/{env}/failure_rate": tally.failed_commands / max(tally.commands, 1),
         **{
@@ -86,6 +89,10 @@ class Metrics:
         row = _means(means) | stats | _tally_metrics(harvest.tally, self._pool.name)
         row |= {"episode": self._episodes, "time/total": self._step_began - began} | self._budget.metrics()
         row |= {name: seconds[phase] for name, phase in _TIMES.items()}
+        tally, busy = harvest.tally, seconds["train"] + seconds["weight_sync"]
+        stale_share = tally.fates[Fate.STALE] / max(len(tally.group_means), tally.fates[Fate.STALE], 1)
+        stage = limiting_stage(busy, seconds["rollouts"], stale_share, tally.stage_seconds)
+        row |= {f"limited_by/{name}": int(name == stage) for name in WORDS}
         row["time/saving"] += seconds["checkpoint"]
         self._send(step, row | {f"pool/{self._pool.name}/{name}": value for name, value in self._pool.stats().items()})
 

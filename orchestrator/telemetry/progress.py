@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.telemetry.bottleneck import WORDS
 from orchestrator.telemetry.watchdog import Watchdog
 
 log = logging.getLogger("sandloop")
@@ -72,6 +73,7 @@ class Progress:
                 "lost": "val/infra_failed_count",
             }
             parts += [f"{row[name]:g} {word}" for word, name in counts.items() if row[name]]
+            parts += [f"limited by {words}" for stage, words in WORDS.items() if row[f"limited_by/{stage}"]]
         if "eval/scores" in row:
             self._held_out.append(row["eval/scores"])
             parts.append(f"held-out reward {row['eval/scores']:.2f}")

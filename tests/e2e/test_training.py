@@ -79,6 +79,7 @@ def test_dead_sandboxes_and_broken_tasks_are_left_out_and_listed(tmp_path, scrip
     write_files(scripted["tasks.path"], {"task-2/setup.sh": "echo cannot build; exit 1"})
     trouble = {"signal": "SIGKILL", "trigger": "echo 41", "times": 3}
     settings = {"sandbox.backend": "tests.support.plugins:Troubled", "sandbox.options": trouble, "env.replay": False}
+    settings["env.restarts"] = 0
     run = Run(
         tmp_path, "train", "--json", settings=scripted | settings | {"run.steps": 6, "grpo.async_steps": 0}
     ).finish()

@@ -35,7 +35,7 @@ def kill_with_children(sandbox_id: str) -> None:
     for process, label in _labelled():
         if label["id"] == sandbox_id:
             with contextlib.suppress(psutil.Error):
-                doomed += [*process.children(recursive=True), process]
+                doomed += [process, *process.children(recursive=True)]
     for process in doomed:
         with contextlib.suppress(psutil.Error):
             process.kill()

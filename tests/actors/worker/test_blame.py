@@ -20,6 +20,8 @@ def verdict(episode):
 
 
 def troubled(script, sandbox=(), env=(), **options):
+    """These are the cases where recovery and restarts are spent; test_recovery.py has the rest."""
+    env = {"recoveries": 0, "restarts": 0} | dict(env)
     return Rig(TROUBLED, script, sandbox={"options": options} | dict(sandbox), env=env)
 
 

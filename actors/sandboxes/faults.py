@@ -1,0 +1,107 @@
+"""Wraps any backend in `sandbox.faults`, to rehearse a slow, small or failing service on real sandboxes."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from actors.errors import EpisodeError, SandboxLostError, ServiceFullError
+from actors.records import File
+from actors.sandboxes.protocol import (
+    MAX_DOWNLOAD,
+    MAX_OUTPUT,
+    Backend,
+    CommandResult,
+    Grader,
+    Sandbox,
+    SandboxSpec,
+    Shell,
+    Tags,
+)
+from actors.sandboxes.settings import FaultSettings
+
+
+class _Slow:
+    def __init__(self, shell: Shell, latency: float) -> None:
+        self._shell, self._latency = shell, latency
+
+    async def run(
+        self, command: str, *, timeout: float, env: Mapping[str, str] | None = None, max_output: int = MAX_OUTPUT
+    ) -> CommandResult:
+        await asyncio.sleep(self._latency)
+        return await self._shell.run(command, timeout=timeout, env=env, max_output=max_output)
+
+    async def upload(self, files: Mapping[str, File]) -> None:
+        await asyncio.sleep(self._latency)
+        await self._shell.upload(files)
+
+    async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
+        await asyncio.sleep(self._latency)
+        return await self._shell.download(path, max_bytes=max_bytes)
+
+
+class _SlowGrader(_Slow):
+    def __init__(self, grader: Grader, latency: float) -> None:
+        super().__init__(grader, latency)
+        self.tests_dir, self.verifier_dir = grader.tests_dir, grader.verifier_dir
+
+
+class _Mortal(_Slow):
+    def __init__(self, sandbox: Sandbox, faults: FaultSettings, held: set[object], place: object) -> None:
+        super().__init__(sandbox, faults.exec_latency)
+        self.id, self._sandbox, self._held, self._place = sandbox.id, sandbox, held, place
+        self._dying = asyncio.create_task(self._die(faults.mean_life)) if faults.mean_life else None
+
+    async def _die(self, mean_life: float) -> None:
+        await asyncio.sleep(random.expovariate(1 / mean_life))
+        self._held.discard(self._place)
+        with contextlib.suppress(EpisodeError):
+            await asyncio.shield(self._sandbox.destroy())
+
+    async def grader(self) -> Grader:
+        if self._place not in self._held:
+            raise SandboxLostError("the sandbox is gone")
+        return _SlowGrader(await self._sandbox.grader(), self._latency)
+
+    async def probe(self) -> None:
+        await self._sandbox.probe()
+
+    async def renew(self) -> None:
+        await self._sandbox.renew()
+
+    async def destroy(self) -> None:
+        if self._dying:
+            self._dying.cancel()
+        await self._sandbox.destroy()
+        self._held.discard(self._place)
+
+
+class FaultyBackend:
+    def __init__(self, backend: Backend, faults: FaultSettings) -> None:
+        self._backend, self._faults = backend, faults
+        self.name, self.provides, self.outlives_worker = backend.name, backend.provides, backend.outlives_worker
+        self._held: set[object] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    async def create(self, spec: SandboxSpec) -> Sandbox:
+        if len(self._held) >= (self._faults.capacity or float("inf")):
+            raise ServiceFullError("the service is at sandbox.faults.capacity")
+        self._held.add(place := object())
+        try:
+            await asyncio.sleep(self._faults.create_latency)
+            return _Mortal(await self._backend.create(spec), self._faults, self._held, place)
+        except BaseException:
+            self._held.discard(place)
+            raise
+
+    async def find(self, tags: Tags) -> dict[str, Tags]:
+        return await self._backend.find(tags)
+
+    async def destroy(self, sandbox_id: str) -> None:
+        await self._backend.destroy(sandbox_id)
+
+    async def close(self) -> None:
+        await self._backend.close()

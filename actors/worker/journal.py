@@ -1,0 +1,131 @@
+"""What an episode did to its sandbox, in a form that can be replayed in another and compared. Pure."""
+
+import hashlib
+import re
+import secrets
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from actors.records import File
+from actors.sandboxes.hosted.scripts import quote
+from actors.sandboxes.protocol import CommandResult
+
+_TIMES = re.compile(
+    rb"\b\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?)?"
+    rb"|\b(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? )?(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) +\d\d? +\d\d:\d\d"
+    rb"(?::\d\d)?|\b\d\d?:\d\d:\d\d(?:[.,]\d+)?|\b(?:\d+m)?\d+(?:\.\d+)? ?(?:ms|s|secs?|seconds?)\b"
+)
+# Where a Python object lies, and on which line of our own wrapping a command failed.
+_PLACES = re.compile(rb" at 0x[0-9a-f]+>|\bbash: (?:eval: )?line \d+")
+_BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])|\b(nohup|setsid|disown|daemon|service|tmux|screen)\b")
+
+_IGNORED = ("__pycache__", ".cache", ".npm", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis")
+# These hold times or pids, so only their names and modes count.
+_BY_NAME = ("*.log", "nohup.out", "*.pid", "*.tar", "*.tgz", "*.gz", "*.zip", "*.whl", "*.jar", "*.pyc", ".sandloop-*")
+_STAMP = '"$HOME/.sandloop-start"'
+# A file's time is coarse, and one that changed in the stamp's own tick would not count as newer.
+_MAKE_STAMP = f": >{_STAMP}; sleep 0.02\n"
+_DIGEST = r"""[ -e {stamp} ] && ( set -o pipefail; export LC_ALL=C; {{ for root in {roots}; do
+  cd "$root" || continue
+  timeout 5 find . -xdev \( {ignored} -o -path '*/.git/*' ! -name HEAD ! -name packed-refs ! -path '*/.git/refs*' \) \
+    -prune -o -printf '%p %m %y %l\n' -type f -cnewer {stamp} ! \( {by_name} \) -exec md5sum {{}} +
+  (($? < 2)) || exit
+done; }} | sort | md5sum ) 2>/dev/null"""
+_OF_NOTHING = hashlib.md5(usedforsecurity=False).hexdigest()
+MIN_OUTPUT = 1024
+"""With a lower limit on its output, a command has no room for the digest."""
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    text: str
+    timeout: float
+    env: Mapping[str, str]
+    max_output: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ran:
+    command: Command
+    seen: bytes
+    """A hash of its result, with times masked."""
+    output_size: int
+    seconds: float
+    plain: bool
+    """Whether it can share a call with others: it ended by itself, with whole output, and left nothing running."""
+
+    @classmethod
+    def of(cls, command: Command, result: CommandResult, seconds: float) -> "Ran":
+        plain = not (result.timed_out or result.dropped or result.exit_code > 128 or starts_something(command))
+        return cls(command, _hash_of(result), len(result.stdout) + len(result.stderr), seconds, plain)
+
+    def matches(self, result: CommandResult) -> bool:
+        return _hash_of(result) == self.seen
+
+
+Entry = Ran | Mapping[str, File]
+
+
+def starts_something(command: Command) -> bool:
+    return bool(_BACKGROUND.search(command.text))
+
+
+def _hash_of(result: CommandResult) -> bytes:
+    streams = [_PLACES.sub(b"PLACE", _TIMES.sub(b"TIME", stream)) for stream in (result.stdout, result.stderr)]
+    return hashlib.blake2b(repr((result.exit_code, result.timed_out, streams)).encode(), digest_size=16).digest()
+
+
+def _any_name(names: Sequence[str]) -> str:
+    return " -o ".join(f"-name {shlex.quote(name)}" for name in names)
+
+
+class Scripts:
+    """Wraps commands so that the same call also returns a digest of the files that the episode can have changed."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        """The work folder and the home are always among the folders."""
+        self._mark = secrets.token_hex(8)
+        roots = " ".join(['"$PWD"', '"$HOME"', *map(shlex.quote, folders)])
+        take = _DIGEST.format(stamp=_STAMP, roots=roots, ignored=_any_name(_IGNORED), by_name=_any_name(_BY_NAME))
+        self._digest = f'__digest=$({take}) || __digest=; printf "<{self._mark} %.32s>" "$__digest" >&2\n'
+
+    def _alone(self, command: Command) -> str:
+        """In a subshell, which `exit` and `exec` end. Bash's notice that it was killed is not its output."""
+        return f"{{ ( eval {quote(command.text)} ) 2>&3 3>&-; }} 3>&2 2>/dev/null"
+
+    def digest_only(self, first: bool) -> str:
+        return _MAKE_STAMP * first + self._digest
+
+    def with_digest(self, command: Command, first: bool) -> str:
+        start = _MAKE_STAMP * first
+        return (
+            f'{start}{self._alone(command)}; __code=$?; printf "<{self._mark}=$__code>" >&2\n{self._digest}exit $__code'
+        )
+
+    def split(self, result: CommandResult) -> tuple[CommandResult, str | None]:
+        """The command's own result, and the digest: None if it was not reached, empty if it cannot be taken."""
+        mark = self._mark.encode()
+        ended, digest = (re.search(b"<%s%s>" % (mark, form), result.stderr) for form in (rb"=(\d+)", rb" (\w*)"))
+        result = replace(result, stderr=re.sub(rb"<%s[= ]\w*>" % mark, b"", result.stderr))
+        if ended:  # The deadline may have come during the digest.
+            result = replace(result, exit_code=int(ended[1]), timed_out=False)
+        return result, digest[1].decode().replace(_OF_NOTHING, "") if digest else None
+
+    def batch(self, commands: Sequence[Command], first: bool) -> str:
+        """One script that runs plain commands in turn, and prints their results."""
+        kept = '"${TMPDIR:-/tmp}"/.sandloop-' + self._mark
+        lines = [_MAKE_STAMP * first, "__each='{ ( eval \"$1\" ) 2>&3 3>&-; } 3>&2 2>/dev/null'"]
+        for command in commands:
+            variables = shlex.join(f"{name}={value}" for name, value in command.env.items())
+            # Through pipes, since a command that opens /dev/stdout would empty a file.
+            lines.append(
+                f'{{ env -- {variables} "$BASH" --norc -c "$__each" bash {quote(command.text)} 2>&1 >&4 4>&- | '
+                f'cat >{kept}; __code=${{PIPESTATUS[0]}}; }} 4>&1; printf "<{self._mark}/>"; cat {kept}; '
+                f'printf "<{self._mark}/$__code>"'
+            )
+        return "\n".join([*lines, f"rm -f {kept}", self._digest])
+
+    def results_of(self, batch: CommandResult) -> list[CommandResult]:
+        parts = re.split(rb"<%s/(\d*)>" % self._mark.encode(), batch.stdout)
+        return [CommandResult(int(parts[at + 3] or -1), parts[at], parts[at + 2]) for at in range(0, len(parts) - 3, 4)]

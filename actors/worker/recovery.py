@@ -1,0 +1,266 @@
+"""An episode's sandbox that, when it dies, is replaced by one in the same state, or else stays lost.
+
+The journal is replayed in a fresh sandbox. The episode goes on only if every command gives what it gave before, and
+the files come out the same. What lies outside the digest's folders, and what processes hold, is replayed unchecked.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Self, TypeVar
+
+from actors.envs.protocol import Environment
+from actors.errors import EpisodeError, SandboxLostError
+from actors.records import File, GraderLog, Need, Task, Turn
+from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader
+from actors.worker import journal
+from actors.worker.episode_sandbox import PreparedSandbox
+from actors.worker.journal import Command, Entry, Ran, Scripts
+from actors.worker.supplier import SandboxSupplier
+
+T = TypeVar("T")
+_DIGEST_TIMEOUT = 60.0
+# The model's thinking gave a server time to come up, and a replay has none.
+_SETTLING = 1.0
+# A command in a batch is an argument, which holds 128 kB.
+_MAX_BATCHED_COMMAND, _MAX_BATCH_OUTPUT = 30_000, 2 << 20
+
+
+@dataclass
+class Trouble:
+    """What befell an episode, over all its starts."""
+
+    deaths: int = 0
+    recoveries: int = 0
+    restarts: int = 0
+    create_seconds: float = 0.0
+    call_seconds: list[float] = field(default_factory=list)
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def _in_calls(entries: list[Entry]) -> Iterator[Entry | list[Ran]]:
+    batch: list[Ran] = []
+    for entry in entries:
+        if isinstance(entry, Ran) and entry.plain and len(entry.command.text) <= _MAX_BATCHED_COMMAND:
+            batch.append(entry)
+            if sum(ran.output_size for ran in batch) < _MAX_BATCH_OUTPUT:
+                continue
+            yield batch
+        else:
+            yield from [batch, entry] if batch else [entry]
+        batch = []
+    yield from [batch] if batch else []
+
+
+class RecoveringSandbox:
+    def __init__(
+        self,
+        supplier: SandboxSupplier,
+        environment: Environment,
+        task: Task,
+        episode_id: str,
+        recoveries: int,
+        trouble: Trouble,
+    ) -> None:
+        self._new = partial(PreparedSandbox, supplier, environment, task, episode_id)
+        self._report = partial(supplier.emit, episode_id=episode_id, task_id=task.id)
+        self._current, self._left, self._trouble = self._new(trouble.restarts > 0), recoveries, trouble
+        self.provides = supplier.backend.provides
+        self.turns: list[Turn] = []
+        self.grader_log = GraderLog()
+        self.was_set_up = False
+        start = task.workdir or "/app"
+        self._scripts = Scripts([start] if Need.PRIVATE_PATHS in self.provides and start != "/" else [])
+        # With these, a replayed commit gets the hash that the model saw.
+        self._git_dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"{int(time.time())} +0000")
+        self._journal: list[Entry] | None = [] if recoveries else None
+        """None once the episode has done something that cannot be replayed."""
+        self._digest: str | None = None
+        self._in_flight = 0
+        self._recovering = 0.0
+
+    async def __aenter__(self) -> Self:
+        await self._current.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._current.__aexit__()
+
+    def record(self, entry: Turn | GraderLog) -> None:
+        if isinstance(entry, Turn):
+            self.turns.append(entry)
+        else:
+            self.grader_log = entry
+
+    async def ready(self) -> None:
+        await self._surviving(lambda sandbox: sandbox.ready(), timed=False)
+
+    async def run(
+        self, command: str, *, timeout: float, env: Mapping[str, str] | None = None, max_output: int = MAX_OUTPUT
+    ) -> CommandResult:
+        async def run(sandbox: PreparedSandbox) -> CommandResult:
+            if self._journal is None:
+                return await sandbox.run(command, timeout=timeout, env=variables, max_output=max_output)
+            first, began = self._digest is None, time.monotonic()
+            result, digest = await self._run_with_digest(sandbox, entry, first)
+            if self._journal is not None:
+                self._journal.append(Ran.of(entry, result, time.monotonic() - began))
+                self._journal, self._digest = self._journal if digest else None, digest
+            return result
+
+        variables = {**self._git_dates, **(env or {})}
+        entry, before = Command(command, timeout, variables, max_output), self._recovering
+        result = await self._surviving(run)
+        return replace(result, recovery_seconds=self._recovering - before)
+
+    async def _run_with_digest(self, sandbox: PreparedSandbox, one: Command, first: bool) -> tuple[CommandResult, str]:
+        fits = one.max_output >= journal.MIN_OUTPUT
+        if first and not fits:
+            await sandbox.run(self._scripts.digest_only(first), timeout=_DIGEST_TIMEOUT)
+        script = self._scripts.with_digest(one, first) if fits else one.text
+        result, digest = self._scripts.split(
+            await sandbox.run(script, timeout=one.timeout, env=one.env, max_output=one.max_output)
+        )
+        if digest is None:
+            _, digest = self._scripts.split(
+                await sandbox.run(self._scripts.digest_only(False), timeout=_DIGEST_TIMEOUT)
+            )
+        return result, digest or ""
+
+    async def upload(self, files: Mapping[str, File]) -> None:
+        try:
+            await self._surviving(lambda sandbox: sandbox.upload(files))
+        except OSError:
+            self._journal = None  # Some of the files may be there.
+            raise
+        if self._journal is not None:
+            self._journal.append(dict(files))
+
+    async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
+        return await self._surviving(lambda sandbox: sandbox.download(path, max_bytes=max_bytes))
+
+    async def grader(self) -> Grader:
+        grader = await self._surviving(lambda sandbox: sandbox.grader(), timed=False)
+        return _RecoveringGrader(self, grader.tests_dir, grader.verifier_dir)
+
+    async def _surviving(self, call: Callable[[PreparedSandbox], Awaitable[T]], timed: bool = True) -> T:
+        """A call that meets a second death may be their cause, which is for the episode's trial to find out."""
+        self._in_flight += 1
+        try:
+            is_retry = False
+            while True:
+                try:
+                    began = time.monotonic()
+                    await self._current.ready()
+                    self.was_set_up = True
+                    self._trouble.create_seconds += (ready := time.monotonic()) - began
+                    if timed and self._in_flight > 1:
+                        self._journal = None  # Their order is not known.
+                    result = await call(self._current)
+                    self._trouble.call_seconds += [time.monotonic() - ready] * timed
+                    return result
+                except SandboxLostError as death:
+                    self._trouble.deaths += 1
+                    self._report("sandbox_died", error=str(death))
+                    if is_retry or self._in_flight > 1 or not await self._recover():
+                        raise
+                    self._recovering += time.monotonic() - began
+                    is_retry = True
+        except asyncio.CancelledError:
+            self._journal = None  # The command may have run, or run on.
+            raise
+        finally:
+            self._in_flight -= 1
+
+    async def _recover(self) -> bool:
+        while self._journal is not None and self._left:
+            self._left -= 1
+            began, dead, self._current = time.monotonic(), self._current, self._new(True)
+            await self._current.__aenter__()
+            await dead.__aexit__()
+            try:
+                await self._replay(self._journal)
+            except SandboxLostError:
+                self._trouble.deaths += 1
+                continue
+            except (_MismatchError, EpisodeError, OSError) as error:
+                self._report("replay_failed", error=str(error))
+                break
+            self._trouble.recoveries += 1
+            self._report("episode_recovered", calls=len(self._journal), seconds=time.monotonic() - began)
+            return True
+        self._journal = None
+        # Even an environment that catches the loss must not go on in a sandbox that is not what it was.
+        await self._current.__aexit__()
+        self._current.condemn()
+        return False
+
+    async def _replay(self, entries: list[Entry]) -> None:
+        sandbox, first, digest = self._current, True, None
+        await sandbox.ready()
+        for call in _in_calls(entries):
+            if isinstance(call, list):
+                batch = await sandbox.run(
+                    self._scripts.batch([ran.command for ran in call], first),
+                    timeout=_DIGEST_TIMEOUT + sum(min(3 * ran.seconds + 1, ran.command.timeout) for ran in call),
+                    max_output=4 * _MAX_BATCH_OUTPUT,
+                )
+                (batch, digest), ran_again = self._scripts.split(batch), call
+                results = self._scripts.results_of(batch)
+            elif isinstance(call, Ran):
+                result, digest = await self._run_with_digest(sandbox, call.command, first)
+                ran_again, results = [call], [result]
+                await asyncio.sleep(_SETTLING * (journal.starts_something(call.command) and call is not entries[-1]))
+            else:
+                await sandbox.upload(call)
+                continue
+            first = False
+            if len(results) != len(ran_again) or not all(map(Ran.matches, ran_again, results)):
+                raise _MismatchError("a command's output or exit code came out differently")
+        if digest != self._digest:
+            raise _MismatchError("the files came out differently")
+
+
+class _RecoveringGrader:
+    """Its uploads are sent again to a new sandbox. Once it has run something, there is no going back."""
+
+    def __init__(self, owner: RecoveringSandbox, tests_dir: str, verifier_dir: str) -> None:
+        self._owner, self.tests_dir, self.verifier_dir = owner, tests_dir, verifier_dir
+        self._sandbox, self._files = owner._current, dict[str, File]()
+
+    async def _on(self, sandbox: PreparedSandbox) -> Grader:
+        grader = await sandbox.grader()
+        if grader.tests_dir != self.tests_dir:
+            raise SandboxLostError("the sandbox died while it was graded, and a new one's tests have another path")
+        if sandbox is not self._sandbox:
+            await grader.upload(self._files)
+            self._sandbox = sandbox
+        return grader
+
+    async def run(
+        self, command: str, *, timeout: float, env: Mapping[str, str] | None = None, max_output: int = MAX_OUTPUT
+    ) -> CommandResult:
+        async def run(sandbox: PreparedSandbox) -> CommandResult:
+            return await (await self._on(sandbox)).run(command, timeout=timeout, env=env, max_output=max_output)
+
+        result = await self._owner._surviving(run)
+        self._owner._journal = None
+        return result
+
+    async def upload(self, files: Mapping[str, File]) -> None:
+        async def upload(sandbox: PreparedSandbox) -> None:
+            await (await self._on(sandbox)).upload(files)
+
+        await self._owner._surviving(upload)
+        self._files |= files
+
+    async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
+        async def download(sandbox: PreparedSandbox) -> bytes:
+            return await (await self._on(sandbox)).download(path, max_bytes=max_bytes)
+
+        return await self._owner._surviving(download)

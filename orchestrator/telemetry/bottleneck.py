@@ -1,0 +1,20 @@
+"""Which stage limits a step. Pure."""
+
+from collections.abc import Mapping
+
+WORDS = {
+    "pool_size": "the pool's size",
+    "creates": "creating sandboxes",
+    "commands": "sandbox commands",
+    "engines": "the engines",
+    "learner": "the learner",
+    "staleness": "staleness",
+}
+_MANY_STALE = 0.25
+
+
+def limiting_stage(busy: float, idle: float, stale_share: float, episode_seconds: Mapping[str, float]) -> str:
+    """`busy` and `idle` are the learner's seconds. `episode_seconds` is where the step's episodes spent theirs."""
+    if busy >= idle or not episode_seconds:
+        return "learner"
+    return "staleness" if stale_share >= _MANY_STALE else max(episode_seconds, key=episode_seconds.__getitem__)

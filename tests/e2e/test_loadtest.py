@@ -1,0 +1,51 @@
+import pytest
+
+from actors.records import Episode, Outcome, Turn
+from orchestrator.ops.loadtest import Ending, Load, judge
+from orchestrator.telemetry.bottleneck import limiting_stage
+from tests.support.runs import Run
+
+
+def test_dying_sandboxes_on_a_full_service_give_no_wrong_reward_and_leak_nothing(tmp_path, bubblewrap):
+    settings = {"pool.size": 24, "pool.workers": 2, "sandbox.faults.mean_life": 8, "sandbox.faults.capacity": 16}
+    flags = ["--episodes", 80, "--turns", 4, "--think", 0.3, "--max-failure-rate", 0.1, "--json"]
+    run = Run(tmp_path, "loadtest", *flags, settings=settings).finish()
+    result = run.result
+    assert (result["episodes"], result["wrong_rewards"], result["leaked"], result["passed"]) == (80, 0, 0, True)
+    assert result["recovered"] >= 3 and 0 < result["failures"]["service_full"] < 60 and not run.processes()
+    assert {0, 1} <= {event["reward"] for event in run.events("episode_ended")}
+
+
+def test_a_slow_service_fails_it_and_nothing_is_created_after_the_deadline(tmp_path):
+    settings = {"pool.size": 4, "sandbox.faults.create_latency": 1}
+    run = Run(tmp_path, "loadtest", "--duration", "5s", "--max-create-p95", 0.5, settings=settings).finish(1)
+    assert "Failed: the create p95 is 1" in run.stdout and not run.processes()
+    (ended,) = [event["time"] for event in run.events("phase") if event["phase"] == "load"]
+    assert max(event["time"] - event["seconds"] for event in run.events("sandbox_created")) < ended
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--episodes", "0"), ("--think", "soon"), ("--max-failure-rate", "2")])
+def test_a_bad_flag_is_named(tmp_path, flag, value):
+    assert f"error: {flag}: should be" in Run(tmp_path, "loadtest", flag, value).finish(2).stderr
+
+
+def test_the_verdict_leaves_out_the_ramp_and_catches_wrong_rewards_in_both_directions():
+    def ending(word, reward, began):
+        episode = Episode("e", "t", "g", Outcome.SUBMITTED, reward, turns=(Turn(f"echo {word} >> turns", ""),))
+        return Ending.of(episode, began, began + 10)
+
+    load = Load(episodes=4, duration=None, turns=1, think=0, max_create_p95=30, max_failure_rate=0.02)
+    events = [{"event": "sandbox_created", "episode_id": str(n), "seconds": 170 if n < 2 else 5} for n in range(4)]
+    events.append({"event": "create_failed", "episode_id": "0"})
+    first_wave = [ending("done", 1, 0), ending("done", None, 0)]
+    verdict = judge(load, [*first_wave, ending("done", 1, 10), ending("wrong", 0, 10)], events, 0, 2, "")
+    assert (verdict.passed, verdict.create_p95, verdict.failure_rate, verdict.episodes_per_s) == (True, 5, 0, 3 / 20)
+    verdict = judge(load, [*first_wave, ending("done", 0, 10), ending("wrong", 1, 10)], events, 1, 2, "")
+    assert verdict.reasons == ["2 rewards were wrong", "1 sandboxes leaked"]
+    assert len(judge(load, first_wave, events, 0, 2, "").reasons) == 2
+
+
+def test_the_limiting_stage_is_the_learner_unless_that_waits():
+    seconds = {"pool_size": 1, "creates": 9, "commands": 3, "engines": 5}
+    stages = [limiting_stage(*case, seconds) for case in ((5, 1, 0.5), (1, 5, 0.5), (1, 5, 0.1))]
+    assert stages == ["learner", "staleness", "creates"]
