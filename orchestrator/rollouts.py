@@ -148,7 +148,8 @@ class Rollouts:
     def advance(self, step: int) -> None:
         """Every engine has this step's weights."""
         for order in self.scheduler.advance(step):
-            self._running[order.number][1].set()
+            if order.number in self._running:  # Not if the run is stopping.
+                self._running[order.number][1].set()
         self._refill()
 
     def _refill(self) -> None:

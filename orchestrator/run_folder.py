@@ -140,10 +140,7 @@ def open_run_folder(path: Path, config: Config, tasks: Sequence[Task] = ()) -> I
         if earlier:
             _cut_back(path, resumed, attempt.number)
             checkpoints.remove_partial()
-        if tasks and config.checkpoint.enabled:
-            checkpoints.folder.mkdir(exist_ok=True)
-        elif checkpoints.folder.is_dir():
-            (checkpoints.folder / "latest").touch()  # Its steps are then no longer taken to be expendable.
+        checkpoints.begin(enabled=bool(tasks) and config.checkpoint.enabled)
         replace_text(path / "config.toml", tomli_w.dumps(config.shareable()))
         with closing(Journal(path / "events.jsonl")) as journal, closing(JsonLines(path / "metrics.jsonl")) as metrics:
             journal.emit(

@@ -111,7 +111,7 @@ class _Session:
         except EpisodeError:
             self._sandbox.record(Turn(command, ""))
             raise
-        self._seconds_left -= time.monotonic() - started - result.recovery_seconds
+        self._seconds_left -= time.monotonic() - started - result.overhead_seconds
         observation = observation_of(result)
         self._sandbox.record(Turn(command, observation, result.exit_code, result.timed_out))
         self._breaker.observe(result.timed_out)

@@ -45,8 +45,8 @@ class CommandResult:
     timed_out: bool = False
     dropped: int = 0
     """Bytes cut from the middle of the streams."""
-    recovery_seconds: float = 0.0
-    """How much of the call went on a sandbox that died, and on its replacement."""
+    overhead_seconds: float = 0.0
+    """How much of the call went on recovery and its bookkeeping, and so was not the command's."""
 
     @property
     def text(self) -> str:

@@ -18,7 +18,9 @@ _TIMES = re.compile(
 )
 # Where a Python object lies, and on which line of our own wrapping a command failed.
 _PLACES = re.compile(rb" at 0x[0-9a-f]+>|\bbash: (?:eval: )?line \d+")
-_BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])|\b(nohup|setsid|disown|daemon|service|tmux|screen)\b")
+_BACKGROUND = re.compile(
+    r"(?<![&<>|])&(?![&>])|\b(nohup|setsid|disown|service|tmux|screen|(re)?start|nginx|httpd|sshd)\b|daemon|\.sh\b"
+)
 
 _IGNORED = ("__pycache__", ".cache", ".npm", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis")
 # These hold times or pids, so only their names and modes count.
@@ -32,6 +34,9 @@ _DIGEST = r"""[ -e {stamp} ] && ( set -o pipefail; export LC_ALL=C; {{ for root 
     -prune -o -printf '%p %m %y %l\n' -type f -cnewer {stamp} ! \( {by_name} \) -exec md5sum {{}} +
   (($? < 2)) || exit
 done; }} | sort | md5sum ) 2>/dev/null"""
+# Empty before bash 5.
+_MICROSECONDS = "${EPOCHREALTIME//[.,]/}"
+_OWN_SHELL = """"$BASH" --norc -c 'IFS= read -rd "" __script; exec </dev/null; eval "$__script"' bash"""
 _OF_NOTHING = hashlib.md5(usedforsecurity=False).hexdigest()
 MIN_OUTPUT = 1024
 """With a lower limit on its output, a command has no room for the digest."""
@@ -51,14 +56,15 @@ class Ran:
     seen: bytes
     """A hash of its result, with times masked."""
     output_size: int
-    seconds: float
+    began: float
+    ended: float
     plain: bool
     """Whether it can share a call with others: it ended by itself, with whole output, and left nothing running."""
 
     @classmethod
-    def of(cls, command: Command, result: CommandResult, seconds: float) -> "Ran":
+    def of(cls, command: Command, result: CommandResult, began: float, ended: float) -> "Ran":
         plain = not (result.timed_out or result.dropped or result.exit_code > 128 or starts_something(command))
-        return cls(command, _hash_of(result), len(result.stdout) + len(result.stderr), seconds, plain)
+        return cls(command, _hash_of(result), len(result.stdout) + len(result.stderr), began, ended, plain)
 
     def matches(self, result: CommandResult) -> bool:
         return _hash_of(result) == self.seen
@@ -88,11 +94,14 @@ class Scripts:
         self._mark = secrets.token_hex(8)
         roots = " ".join(['"$PWD"', '"$HOME"', *map(shlex.quote, folders)])
         take = _DIGEST.format(stamp=_STAMP, roots=roots, ignored=_any_name(_IGNORED), by_name=_any_name(_BY_NAME))
-        self._digest = f'__digest=$({take}) || __digest=; printf "<{self._mark} %.32s>" "$__digest" >&2\n'
+        self._digest = (
+            f"__began={_MICROSECONDS}; __digest=$({take}) || __digest=; __ended={_MICROSECONDS}\n"
+            f'printf "<{self._mark} %.32s_%d>" "$__digest" $((__ended > __began ? __ended - __began : 0)) >&2\n'
+        )
 
-    def _alone(self, command: Command) -> str:
-        """In a subshell, which `exit` and `exec` end. Bash's notice that it was killed is not its output."""
-        return f"{{ ( eval {quote(command.text)} ) 2>&3 3>&-; }} 3>&2 2>/dev/null"
+    def _alone(self, command: Command, prefix: str = "") -> str:
+        """In a shell of its own. Bash's notice that this was killed is not the command's output."""
+        return f"{{ printf %s {quote(command.text)} | {prefix}{_OWN_SHELL} 2>&3 3>&-; }} 3>&2 2>/dev/null"
 
     def digest_only(self, first: bool) -> str:
         return _MAKE_STAMP * first + self._digest
@@ -106,22 +115,25 @@ class Scripts:
     def split(self, result: CommandResult) -> tuple[CommandResult, str | None]:
         """The command's own result, and the digest: None if it was not reached, empty if it cannot be taken."""
         mark = self._mark.encode()
-        ended, digest = (re.search(b"<%s%s>" % (mark, form), result.stderr) for form in (rb"=(\d+)", rb" (\w*)"))
+        ended, digest = (
+            re.search(b"<%s%s>" % (mark, form), result.stderr) for form in (rb"=(\d+)", rb" ([0-9a-f]*)_(\d+)")
+        )
         result = replace(result, stderr=re.sub(rb"<%s[= ]\w*>" % mark, b"", result.stderr))
         if ended:  # The deadline may have come during the digest.
             result = replace(result, exit_code=int(ended[1]), timed_out=False)
+        result = replace(result, overhead_seconds=int(digest[2]) / 1e6 if digest else 0)
         return result, digest[1].decode().replace(_OF_NOTHING, "") if digest else None
 
     def batch(self, commands: Sequence[Command], first: bool) -> str:
         """One script that runs plain commands in turn, and prints their results."""
         kept = '"${TMPDIR:-/tmp}"/.sandloop-' + self._mark
-        lines = [_MAKE_STAMP * first, "__each='{ ( eval \"$1\" ) 2>&3 3>&-; } 3>&2 2>/dev/null'"]
+        lines = [_MAKE_STAMP * first]
         for command in commands:
             variables = shlex.join(f"{name}={value}" for name, value in command.env.items())
             # Through pipes, since a command that opens /dev/stdout would empty a file.
             lines.append(
-                f'{{ env -- {variables} "$BASH" --norc -c "$__each" bash {quote(command.text)} 2>&1 >&4 4>&- | '
-                f'cat >{kept}; __code=${{PIPESTATUS[0]}}; }} 4>&1; printf "<{self._mark}/>"; cat {kept}; '
+                f"{{ {{ {self._alone(command, f'env -- {variables} ')}; }} 2>&1 >&4 4>&- | cat >{kept}; "
+                f'__code=${{PIPESTATUS[0]}}; }} 4>&1; printf "<{self._mark}/>"; cat {kept}; '
                 f'printf "<{self._mark}/$__code>"'
             )
         return "\n".join([*lines, f"rm -f {kept}", self._digest])

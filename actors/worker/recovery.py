@@ -22,10 +22,9 @@ from actors.worker.supplier import SandboxSupplier
 
 T = TypeVar("T")
 _DIGEST_TIMEOUT = 60.0
-# The model's thinking gave a server time to come up, and a replay has none.
-_SETTLING = 1.0
-# A command in a batch is an argument, which holds 128 kB.
-_MAX_BATCHED_COMMAND, _MAX_BATCH_OUTPUT = 30_000, 2 << 20
+# The model's thinking gave a server time to come up. A replay gives it as long, up to this.
+_MAX_SETTLING = 60.0
+_MAX_BATCH_OUTPUT = 2 << 20
 
 
 @dataclass
@@ -46,7 +45,7 @@ class _MismatchError(Exception):
 def _in_calls(entries: list[Entry]) -> Iterator[Entry | list[Ran]]:
     batch: list[Ran] = []
     for entry in entries:
-        if isinstance(entry, Ran) and entry.plain and len(entry.command.text) <= _MAX_BATCHED_COMMAND:
+        if isinstance(entry, Ran) and entry.plain:
             batch.append(entry)
             if sum(ran.output_size for ran in batch) < _MAX_BATCH_OUTPUT:
                 continue
@@ -81,6 +80,7 @@ class RecoveringSandbox:
         self._journal: list[Entry] | None = [] if recoveries else None
         """None once the episode has done something that cannot be replayed."""
         self._digest: str | None = None
+        self._dead: PreparedSandbox | None = None
         self._in_flight = 0
         self._recovering = 0.0
 
@@ -109,14 +109,14 @@ class RecoveringSandbox:
             first, began = self._digest is None, time.monotonic()
             result, digest = await self._run_with_digest(sandbox, entry, first)
             if self._journal is not None:
-                self._journal.append(Ran.of(entry, result, time.monotonic() - began))
+                self._journal.append(Ran.of(entry, result, began, time.monotonic()))
                 self._journal, self._digest = self._journal if digest else None, digest
             return result
 
         variables = {**self._git_dates, **(env or {})}
         entry, before = Command(command, timeout, variables, max_output), self._recovering
         result = await self._surviving(run)
-        return replace(result, recovery_seconds=self._recovering - before)
+        return replace(result, overhead_seconds=result.overhead_seconds + self._recovering - before)
 
     async def _run_with_digest(self, sandbox: PreparedSandbox, one: Command, first: bool) -> tuple[CommandResult, str]:
         fits = one.max_output >= journal.MIN_OUTPUT
@@ -146,6 +146,8 @@ class RecoveringSandbox:
 
     async def grader(self) -> Grader:
         grader = await self._surviving(lambda sandbox: sandbox.grader(), timed=False)
+        if Need.PRIVATE_PATHS not in self.provides:
+            self._journal = None  # A new sandbox's grader would have other folders.
         return _RecoveringGrader(self, grader.tests_dir, grader.verifier_dir)
 
     async def _surviving(self, call: Callable[[PreparedSandbox], Awaitable[T]], timed: bool = True) -> T:
@@ -165,9 +167,8 @@ class RecoveringSandbox:
                     self._trouble.call_seconds += [time.monotonic() - ready] * timed
                     return result
                 except SandboxLostError as death:
-                    self._trouble.deaths += 1
-                    self._report("sandbox_died", error=str(death))
-                    if is_retry or self._in_flight > 1 or not await self._recover():
+                    self._note(death)
+                    if is_retry or self._in_flight > 1 or not await self._recover(began):
                         raise
                     self._recovering += time.monotonic() - began
                     is_retry = True
@@ -177,16 +178,23 @@ class RecoveringSandbox:
         finally:
             self._in_flight -= 1
 
-    async def _recover(self) -> bool:
+    def _note(self, death: SandboxLostError) -> None:
+        """Once for each sandbox, however many calls met its death."""
+        if self._dead is not self._current:
+            self._dead = self._current
+            self._trouble.deaths += 1
+            self._report("sandbox_died", error=str(death))
+
+    async def _recover(self, cut_short_at: float) -> bool:
         while self._journal is not None and self._left:
             self._left -= 1
             began, dead, self._current = time.monotonic(), self._current, self._new(True)
             await self._current.__aenter__()
             await dead.__aexit__()
             try:
-                await self._replay(self._journal)
-            except SandboxLostError:
-                self._trouble.deaths += 1
+                await self._replay(self._journal, cut_short_at)
+            except SandboxLostError as death:
+                self._note(death)
                 continue
             except (_MismatchError, EpisodeError, OSError) as error:
                 self._report("replay_failed", error=str(error))
@@ -198,24 +206,34 @@ class RecoveringSandbox:
         # Even an environment that catches the loss must not go on in a sandbox that is not what it was.
         await self._current.__aexit__()
         self._current.condemn()
+        self._dead = self._current
         return False
 
-    async def _replay(self, entries: list[Entry]) -> None:
+    async def _replay(self, entries: list[Entry], cut_short_at: float) -> None:
+        async def settle(until: float) -> None:
+            """Gives what was started in the background the time that it had when a call was first made."""
+            ready = (now + min(until - then, _MAX_SETTLING) for then, now in started)
+            await asyncio.sleep(max(ready, default=0) - time.monotonic())
+
         sandbox, first, digest = self._current, True, None
+        started: list[tuple[float, float]] = []
         await sandbox.ready()
         for call in _in_calls(entries):
             if isinstance(call, list):
+                await settle(call[-1].began)
                 batch = await sandbox.run(
                     self._scripts.batch([ran.command for ran in call], first),
-                    timeout=_DIGEST_TIMEOUT + sum(min(3 * ran.seconds + 1, ran.command.timeout) for ran in call),
+                    timeout=_DIGEST_TIMEOUT
+                    + sum(min(3 * (ran.ended - ran.began) + 1, ran.command.timeout) for ran in call),
                     max_output=4 * _MAX_BATCH_OUTPUT,
                 )
                 (batch, digest), ran_again = self._scripts.split(batch), call
                 results = self._scripts.results_of(batch)
             elif isinstance(call, Ran):
+                await settle(call.began)
                 result, digest = await self._run_with_digest(sandbox, call.command, first)
                 ran_again, results = [call], [result]
-                await asyncio.sleep(_SETTLING * (journal.starts_something(call.command) and call is not entries[-1]))
+                started += [(call.ended, time.monotonic())] * journal.starts_something(call.command)
             else:
                 await sandbox.upload(call)
                 continue
@@ -224,6 +242,7 @@ class RecoveringSandbox:
                 raise _MismatchError("a command's output or exit code came out differently")
         if digest != self._digest:
             raise _MismatchError("the files came out differently")
+        await settle(cut_short_at)
 
 
 class _RecoveringGrader:
@@ -235,8 +254,6 @@ class _RecoveringGrader:
 
     async def _on(self, sandbox: PreparedSandbox) -> Grader:
         grader = await sandbox.grader()
-        if grader.tests_dir != self.tests_dir:
-            raise SandboxLostError("the sandbox died while it was graded, and a new one's tests have another path")
         if sandbox is not self._sandbox:
             await grader.upload(self._files)
             self._sandbox = sandbox

@@ -60,7 +60,7 @@ class SandboxSupplier:
             await asyncio.wait([holding], timeout=_DESTROY_WAIT)
 
     async def _create(self, task: Task, episode_id: str, urgent: bool) -> tuple[Sandbox, str]:
-        retries, back_off = self.settings.create_retries, _FIRST_BACK_OFF
+        retries, back_off, asked = self.settings.create_retries, _FIRST_BACK_OFF, time.monotonic()
         while True:
             create_id = uuid.uuid4().hex
             spec = SandboxSpec({**self._tags, "create": create_id}, task.image, task.cpus, task.memory, task.offline)
@@ -78,6 +78,7 @@ class SandboxSupplier:
                 back_off = min(2 * back_off, _MAX_BACK_OFF)
             else:
                 fields = {"backend": self.backend.name, "image": task.image, "seconds": time.monotonic() - started}
+                fields["waited"] = started - asked
                 price = usd_per_hour(self.settings, spec)
                 self.emit("sandbox_created", sandbox_id=sandbox.id, episode_id=episode_id, usd_per_hour=price, **fields)
                 return sandbox, create_id

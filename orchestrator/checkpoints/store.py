@@ -19,7 +19,7 @@ from actors.learner.shipping import Fingerprint, fingerprint
 log = logging.getLogger("sandloop")
 
 FORMAT = 1
-_MANIFEST = "state.json"
+_MANIFEST, _NONE_YET = "state.json", "none-yet"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def _flush(folder: Path) -> None:
 
 
 def _verified(path: Path) -> Checkpoint:
-    """Raises `ValueError` or `OSError` with what is wrong."""
+    """Raises `ValueError` or `FileNotFoundError` with what is wrong."""
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
@@ -79,7 +79,14 @@ class CheckpointStore:
     @property
     def awaits_its_first(self) -> bool:
         """Whether a run that saves checkpoints was ended before it had one, as opposed to having lost them."""
-        return self.folder.is_dir() and not (self.folder / "latest").exists()
+        return (self.folder / _NONE_YET).exists()
+
+    def begin(self, enabled: bool) -> None:
+        if enabled and not self.has_any:
+            self.folder.mkdir(exist_ok=True)
+            (self.folder / _NONE_YET).touch()
+        else:
+            (self.folder / _NONE_YET).unlink(missing_ok=True)
 
     def newest_whole(self) -> Checkpoint | None:
         """Damaged ones that are newer are set aside. If all are damaged, nothing is touched."""
@@ -87,7 +94,8 @@ class CheckpointStore:
         for path in self._saved():
             try:
                 checkpoint = _verified(path)
-            except (ValueError, OSError) as error:
+            # Any other error, such as a network disk's, may pass, and must not cost the steps since the one before.
+            except (ValueError, FileNotFoundError) as error:
                 damage[path] = str(error)
                 continue
             for damaged, why in damage.items():
@@ -134,7 +142,7 @@ class CheckpointStore:
             _flush(folder)
         path = partial.rename(self.folder / f"step-{step:06}")
         _flush(self.folder)
-        (self.folder / "latest").write_text(path.name + "\n")
+        (self.folder / _NONE_YET).unlink(missing_ok=True)
         for old in self._saved()[keep:]:
             # Half removed, it must not pass for a checkpoint.
             shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")), ignore_errors=True)

@@ -103,7 +103,7 @@ def judge(
     creates = [e for e in seen if e["event"] in kinds[:2] and (not steady or int(e["episode_id"]) >= peak)]
     failed = sum(e["event"] == "create_failed" for e in creates)
     rate = (failed + sum(bool(one.excluded_as) for one in steady or endings)) / max(failed + len(steady or endings), 1)
-    times = _percentiles("create", [event["seconds"] for event in creates if event["event"] == "sandbox_created"])
+    times = _percentiles("create", [e["waited"] + e["seconds"] for e in creates if e["event"] == "sandbox_created"])
     times |= _percentiles("exec", [seconds for one in endings for seconds in one.call_seconds])
     graded, wrong = sum(not one.excluded_as for one in endings), sum(one.wrong for one in endings)
     p95 = times["create_p95"] or 0

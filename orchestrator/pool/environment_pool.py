@@ -60,7 +60,7 @@ class EnvironmentPool:
         self._all_swept = True
         self._deadlines: set[asyncio.Timeout] = set()
         self._keepers: list[asyncio.Task[None]] = []
-        self._recent: deque[tuple[int, int]] = deque(maxlen=_EPISODES_FOR_DEATH_RATE)
+        self._recent: deque[tuple[bool, int]] = deque(maxlen=_EPISODES_FOR_DEATH_RATE)
         self._in_use = self._peak = self._waiting = self._acquires = 0
         self._waited = 0.0
         # They import their modules while the engines load the model.
@@ -140,9 +140,9 @@ class EnvironmentPool:
                     continue
                 finally:
                     worker.episodes -= 1
-                # Deaths that the policy brought about say nothing about chance.
-                deaths = episode.deaths * (episode.outcome is not Outcome.KILLED_SANDBOX)
-                self._recent.append((deaths, len(episode.turns) + 1 + deaths))
+                # Only an episode's first death is surely chance, and not even that if the policy was convicted.
+                died = episode.deaths > 0 and episode.outcome is not Outcome.KILLED_SANDBOX
+                self._recent.append((died, len(episode.turns) + 1))
                 return replace(episode, stage_seconds={**episode.stage_seconds, "pool_size": waited})
         return Episode(
             assignment.episode_id, task.id, assignment.group_id, Outcome.WORKER_LOST, detail=why, image=task.image

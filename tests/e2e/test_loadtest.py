@@ -35,7 +35,10 @@ def test_the_verdict_leaves_out_the_ramp_and_catches_wrong_rewards_in_both_direc
         return Ending.of(episode, began, began + 10)
 
     load = Load(episodes=4, duration=None, turns=1, think=0, max_create_p95=30, max_failure_rate=0.02)
-    events = [{"event": "sandbox_created", "episode_id": str(n), "seconds": 170 if n < 2 else 5} for n in range(4)]
+    events = [
+        {"event": "sandbox_created", "episode_id": str(n), "seconds": 170 if n < 2 else 2, "waited": 3}
+        for n in range(4)
+    ]
     events.append({"event": "create_failed", "episode_id": "0"})
     first_wave = [ending("done", 1, 0), ending("done", None, 0)]
     verdict = judge(load, [*first_wave, ending("done", 1, 10), ending("wrong", 0, 10)], events, 0, 2, "")

@@ -96,7 +96,7 @@ async def test_a_run_survives_the_killing_of_sandboxes_a_worker_an_engine_a_lear
 
     Run(tmp_path, "train", settings=settings).finish()
     assert [event["step"] for event in run.events("run_started")] == [0, 6, 6]
-    assert sorted(path.name for path in run.dir.glob("checkpoints/*")) == ["latest", "step-000015", "step-000016"]
+    assert sorted(path.name for path in run.dir.glob("checkpoints/*")) == ["step-000015", "step-000016"]
     task_of = assert_whole_history(run, 16)
     stale = {int(row["group_id"][1:]) for row in run.episodes("untrained-*") if row["fate"] == "stale"}
     assert set(Counter(task for number, task in task_of.items() if number not in stale).values()) == {1}
@@ -115,7 +115,7 @@ def test_a_full_disk_stops_the_run_with_the_reason_and_keeps_the_last_checkpoint
     program = ["unshare", "--mount", "sh", "-ec", script, "sh", SANDLOOP]
     run = Run(tmp_path, "train", settings=settings | {"run.steps": 2}, program=program).finish()
     assert "checkpoint of step 2 is skipped: it needs" in run.stderr and "The last one is of step 1" in run.stderr
-    assert run.stdout.split()[-2:] == ["latest", "step-000001"]
+    assert run.stdout.split()[-2:] == [str(run.dir / "models/step-2"), "step-000001"]
 
     # A first checkpoint has none before it by which to judge its size.
     subprocess.run(["rm", "-r", tmp_path / "run", tmp_path / "kept"], check=True)
@@ -123,4 +123,4 @@ def test_a_full_disk_stops_the_run_with_the_reason_and_keeps_the_last_checkpoint
     program[4] = script.replace(f"size={size * 3 // 2}", f"size={size // 2}")
     run = Run(tmp_path, "train", settings=settings, program=program).finish(1)
     assert "checkpoint of step 1 cannot be written: the disk of" in run.stderr and "Traceback" not in run.stderr
-    assert not run.stdout and (run.dir / "models/step-1").is_dir()
+    assert run.stdout == "none-yet\n" and (run.dir / "models/step-1").is_dir()

@@ -63,7 +63,7 @@ def test_it_is_cut_back_to_its_checkpoint_and_keeps_its_id_its_journal_and_later
     assert (path / "metrics.jsonl").read_text() == "".join(f'{{"training_step": {step}}}\n' for step in (1, 2, 3))
     assert len(names(path / "episodes")) == 9 and not list(path.glob("episodes/*000004*"))
     assert names(path / "models") == ["abandoned-1-step-4", "step-1", "step-2", "step-3"]
-    assert names(path / "checkpoints") == ["latest", "step-000002", "step-000003"]
+    assert names(path / "checkpoints") == ["step-000002", "step-000003"]
     events = [json.loads(line)["event"] for line in (path / "events.jsonl").read_text().splitlines()]
     assert events == ["run_started", "run_ended"] * 2
 

@@ -80,6 +80,26 @@ async def test_an_awkward_episode_is_recovered(commands):
     assert (episode.reward, episode.recoveries, episode.restarts) == (1, 1, 0), episode.turns
 
 
+async def test_a_server_gets_the_time_to_come_up_that_it_had_before_the_death():
+    rig = struck("(sleep 2; python3 -m http.server 8123) &>/dev/null &", trigger=SUBMIT)
+    generate = rig.engine.generate
+
+    async def think_before_submitting(request):
+        await asyncio.sleep(4 * request.turn)
+        return await generate(request)
+
+    rig.engines = {0: think_before_submitting}
+    episode = await rig.run(
+        terminal_task(': </dev/tcp/127.0.0.1/8123; echo $((!$?)) > "$SANDLOOP_VERIFIER/reward.txt"')
+    )
+    assert (episode.reward, episode.recoveries) == (1, 1)
+
+
+async def test_a_command_has_a_shell_of_its_own():
+    episode = await struck("kill $$; echo after", times=0).run(terminal_task())
+    assert episode.turns[0].observation == "(no output)\n(exit_code=143)"
+
+
 async def test_the_time_of_a_recovery_is_not_the_agents():
     rig = struck(f"{STRIKE}; echo 42 > answer", sandbox={"faults": {"create_latency": 3}})
     episode = await rig.run(terminal_task(time_limit=2.5))
