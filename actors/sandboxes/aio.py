@@ -102,7 +102,7 @@ class Aio(HostedBackend):
             nono = ["nono", "run", "--silent", "--allow-cwd", *allowed, *["--block-net"] * (not self.is_online(spec))]
             marked = ["bash", "--norc", "-c", f'ulimit -x {int(link.id, 16)} && exec "$@"', "sandloop"]
             # The server's variables may hold its own secrets.
-            clean = ["bash", "--norc", "-c", 'exec env -i PATH="$PATH" LANG=C.UTF-8 "$@"', "sandloop"]
+            clean = ["bash", "--norc", "-c", 'exec env --default-signal -i PATH="$PATH" LANG=C.UTF-8 "$@"', "sandloop"]
             return Side(work, (*marked, *nono, "--", *clean), {"HOME": home, "TMPDIR": tmp, **env})
 
         agent, grader = side(), side(tests, verifier, PYTHONNOUSERSITE="1")
