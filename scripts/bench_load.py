@@ -1,10 +1,8 @@
 """Runs `sandloop loadtest` on real local sandboxes with production's latencies: 5.3 s a create and 1.05 s a call.
 
-python scripts/bench_load.py deaths   # 128 slots: no faults, 15% of sandboxes dying, and the same with no recovery
-python scripts/bench_load.py scale    # 2,048 slots at once, and the env workers' memory
+It compares 128 slots with no faults, with 15% of sandboxes dying, and with those deaths and no recovery.
 """
 
-import argparse
 import contextlib
 import json
 import math
@@ -68,11 +66,5 @@ def deaths() -> dict[str, dict[str, Any]]:
     }
 
 
-def scale() -> dict[str, dict[str, Any]]:
-    return {"2,048 slots": load_test(2048, 2048, 6, 30)}
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("case", choices=["deaths", "scale"])
-    print(json.dumps({"deaths": deaths, "scale": scale}[parser.parse_args().case](), indent=1))
+    print(json.dumps(deaths(), indent=1))
