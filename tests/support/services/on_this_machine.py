@@ -1,8 +1,11 @@
 """What the tests ask of every service, for the backends that need none."""
 
+import contextlib
 import json
 import tempfile
 from pathlib import Path
+
+import psutil
 
 from tests.support.processes import in_pid_namespace_of, processes_of_sandboxes
 
@@ -29,7 +32,8 @@ class Apptainer:
     def _ids(self, mark):
         ids = self._seen.setdefault(mark, {mark})
         for process in processes_of_sandboxes(mark)[:1]:
-            ids.add(json.loads(process.cmdline()[-1].partition("=")[2])["id"])
+            with contextlib.suppress(psutil.Error, IndexError, ValueError):  # It may be ending just now.
+                ids.add(json.loads(process.cmdline()[-1].partition("=")[2])["id"])
         return ids
 
     def processes(self, mark):
