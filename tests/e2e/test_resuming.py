@@ -37,6 +37,15 @@ def actor(run, name):
     return psutil.Process([event for event in run.events("actor_started") if event["actor"] == name][-1]["pid"])
 
 
+def freeze_in_mid_checkpoint(run):
+    if any(run.dir.glob("checkpoints/.partial-[0-9a-f]*/rank-*")):
+        run.process.send_signal(signal.SIGSTOP)
+        if any(run.dir.glob("checkpoints/.partial-[0-9a-f]*/rank-*")):
+            return True
+        run.process.send_signal(signal.SIGCONT)
+    return False
+
+
 def steps_done(run):
     return run.metrics[-1]["training_step"] if run.metrics else 0
 
@@ -88,14 +97,15 @@ async def test_a_run_survives_the_killing_of_sandboxes_a_worker_an_engine_a_lear
         await eventually(lambda: steps_done(run) >= 7, 180)
         actor(run, "learner 1").kill()
         await eventually(lambda: len(run.events("run_started")) == 2, 180)
-        # In the middle of writing the next checkpoint.
-        await eventually(lambda: any(run.dir.glob("checkpoints/.partial-*/rank-*")), 180, every=0.001)
+        await eventually(lambda: freeze_in_mid_checkpoint(run), 180, every=0.001)
         run.process.kill()
         kill_at_once(run.processes())
     assert replaced["version"] >= 3 and any(run.dir.glob("checkpoints/.partial-*"))
 
     Run(tmp_path, "train", settings=settings).finish()
-    assert [event["step"] for event in run.events("run_started")] == [0, 6, 6]
+    starts, saves = run.events("run_started"), run.events("checkpoint_saved")
+    last_saved = [max(save["step"] for save in saves if save["time"] < start["time"]) for start in starts[1:]]
+    assert [start["step"] for start in starts[1:]] == last_saved and len(last_saved) == 2 and last_saved[0] >= 6
     assert sorted(path.name for path in run.dir.glob("checkpoints/*")) == ["step-000015", "step-000016"]
     task_of = assert_whole_history(run, 16)
     stale = {int(row["group_id"][1:]) for row in run.episodes("untrained-*") if row["fate"] == "stale"}
