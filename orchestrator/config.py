@@ -182,8 +182,13 @@ def _explain(error: ValidationError) -> tuple[str, str]:
         return key, _unknown(key)
     if first["type"] == "model_type":
         return key, f"{key}: should be a table of settings, written [{key}]."
+    return key, f"{key}: {problem_with_value(error)}"
+
+
+def problem_with_value(error: ValidationError) -> str:
+    first = error.errors()[0]
     problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
-    return key, f"{key}: {problem}, not {_without_secrets(first['input'])!r}."
+    return f"{problem}, not {_without_secrets(first['input'])!r}."
 
 
 def _check_sizes(config: Config) -> None:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from actors.errors import BadInputError
 from actors.records import Blame
 from orchestrator import jobs
-from orchestrator.config import RECIPES, Config, load_config
+from orchestrator.config import RECIPES, Config, load_config, problem_with_value
 from orchestrator.ops.check import check
 from orchestrator.ops.doctor import doctor
 from orchestrator.ops.janitor import janitor, run_id_of
@@ -156,9 +156,8 @@ def _loadtest(arguments: Namespace, overrides: Overrides) -> Result:
     try:
         load = Load(**flags | ({} if arguments.episodes or arguments.duration else {"episodes": 4 * config.pool.size}))
     except ValidationError as error:
-        first = error.errors()[0]
-        problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
-        raise BadInputError(f"--{str(first['loc'][0]).replace('_', '-')}: {problem}, not {first['input']!r}.") from None
+        flag = str(error.errors()[0]["loc"][0]).replace("_", "-")
+        raise BadInputError(f"--{flag}: {problem_with_value(error)}") from None
     fields = asdict(found := jobs.loadtest(config, load))
     lines = [
         f"{found.episodes} episodes, {found.episodes_per_s:.2f} graded a second, up to {found.in_use_peak} at a time.",
