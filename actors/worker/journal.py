@@ -1,6 +1,7 @@
 """What an episode did to its sandbox, in a form that can be replayed in another and compared. Pure."""
 
 import hashlib
+import posixpath
 import re
 import secrets
 import shlex
@@ -16,8 +17,8 @@ _TIMES = re.compile(
     rb"|\b(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? )?(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) +\d\d? +\d\d:\d\d"
     rb"(?::\d\d)?|\b\d\d?:\d\d:\d\d(?:[.,]\d+)?|\b(?:\d+m)?\d+(?:\.\d+)? ?(?:ms|s|secs?|seconds?)\b"
 )
-# Where a Python object lies, and on which line of our own wrapping a command failed.
-_PLACES = re.compile(rb" at 0x[0-9a-f]+>|\bbash: (?:eval: )?line \d+")
+# Where a Python object lies, gcc's temporary files, and the line of our own wrapping and the pid of a failed command.
+_PLACES = re.compile(rb" at 0x[0-9a-f]+>|/cc\w{6}\.[os]\b|\bbash: (?:eval: )?line \d+(?:: +\d+ )?")
 _BACKGROUND = re.compile(
     r"(?<![&<>|])&(?![&>])|\b(nohup|setsid|disown|service|tmux|screen|(re)?start|nginx|httpd|sshd)\b|daemon|\.sh\b"
 )
@@ -28,12 +29,18 @@ _BY_NAME = ("*.log", "nohup.out", "*.pid", "*.tar", "*.tgz", "*.gz", "*.zip", "*
 _STAMP = '"$HOME/.sandloop-start"'
 # A file's time is coarse, and one that changed in the stamp's own tick would not count as newer.
 _MAKE_STAMP = f": >{_STAMP}; sleep 0.02\n"
-_DIGEST = r"""[ -e {stamp} ] && ( set -o pipefail; export LC_ALL=C; {{ for root in {roots}; do
-  cd "$root" || continue
-  timeout 5 find . -xdev \( {ignored} -o -path '*/.git/*' ! -name HEAD ! -name packed-refs ! -path '*/.git/refs*' \) \
-    -prune -o -printf '%p %m %y %l\n' -type f -cnewer {stamp} ! \( {by_name} \) -exec md5sum {{}} +
-  (($? < 2)) || exit
-done; }} | sort | md5sum ) 2>/dev/null"""
+# One `find`, since starting processes is most of a call's cost. Its paths must be the same in every sandbox, so a
+# home beside the work folder is named from there.
+_DIGEST = r"""exec 2>/dev/null; [ -e {stamp} ] || exit
+set -o pipefail; export LC_ALL=C; roots=(.)
+for root in {roots}; do
+  [[ ../${{root##*/}} -ef $root ]] && root=../${{root##*/}}
+  [[ $root -ef . ]] || roots+=("$root")
+done
+timeout 5 find -H "${{roots[@]}}" -xdev \
+  \( {ignored} -o -path '*/.git/*' ! -name HEAD ! -name packed-refs ! -path '*/.git/refs*' \) -prune \
+  -o -printf '%p %m %y %l\n' -type f -cnewer {stamp} ! \( {by_name} \) -exec md5sum {{}} + | sort | md5sum
+(($? < 2))"""
 # Empty before bash 5.
 _MICROSECONDS = "${EPOCHREALTIME//[.,]/}"
 _OWN_SHELL = """"$BASH" --norc -c 'IFS= read -rd "" __script; exec </dev/null; eval "$__script"' bash"""
@@ -92,7 +99,7 @@ class Scripts:
     def __init__(self, folders: Sequence[str]) -> None:
         """The work folder and the home are always among the folders."""
         self._mark = secrets.token_hex(8)
-        roots = " ".join(['"$PWD"', '"$HOME"', *map(shlex.quote, folders)])
+        roots = " ".join(['"$HOME"', *(shlex.quote(posixpath.join(".", folder)) for folder in folders)])
         take = _DIGEST.format(stamp=_STAMP, roots=roots, ignored=_any_name(_IGNORED), by_name=_any_name(_BY_NAME))
         self._digest = (
             f"__began={_MICROSECONDS}; __digest=$({take}) || __digest=; __ended={_MICROSECONDS}\n"

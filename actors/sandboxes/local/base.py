@@ -137,6 +137,9 @@ class LocalBackend(ABC):
             raise OSError("local sandboxes need Linux with /proc/PID/task/PID/children")
         self.settings = settings
         self.python = find_interpreter(settings.python)
+        # Creates that share the cores all end late and together, and their episodes then go on colliding at each
+        # turn. In a queue they end one after another.
+        self._starting = asyncio.Semaphore(len(os.sched_getaffinity(0)) + 1)
 
     @abstractmethod
     def _new_sandbox(self, spec: SandboxSpec) -> LocalSandbox: ...
@@ -145,8 +148,9 @@ class LocalBackend(ABC):
         sandbox = self._new_sandbox(spec)
         try:
             try:
-                await sandbox.start()
-                await sandbox.probe()
+                async with self._starting:
+                    await sandbox.start()
+                    await sandbox.probe()
             except (SandboxLostError, OSError) as error:
                 raise CreateFailedError(sandbox.errors() or str(error)) from error
         except BaseException:

@@ -13,15 +13,17 @@ import marshal
 import os
 import resource
 import select
-import signal
 import stat
 import struct
 import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from collections.abc import Callable
     from typing import Any, NoReturn
+else:
+    import _signal as signal  # The wrapper imports enum, which takes a sixth of a create.
 
 REQUEST = struct.Struct("<I")
 """The length of the marshalled request that follows."""
