@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, replace
 
-from actors.records import SLOW_OR_SILENT, Episode, Outcome
+from actors.records import SLOW_OR_SILENT, Blame, Episode, Outcome
 
 _WINDOW = 120.0
 _MEMORY = 3600.0
@@ -17,12 +17,24 @@ _TIMES_USUAL = 3
 class _End:
     time: float
     task_id: str
-    timed_out: bool
+    timeouts: int
+
+
+def _timeouts(episode: Episode) -> int:
+    """2 if they ended the episode, 1 if it went on without what a command should have done, else 0."""
+    if episode.outcome in (Outcome.BREAKER, Outcome.GRADER_TIMEOUT):
+        return 2
+    return int(episode.outcome is Outcome.TIME_LIMIT or any(turn.timed_out for turn in episode.turns))
+
+
+def _is_suspect(episode: Episode) -> bool:
+    """Whatever its reward: to exclude only the low ones would be a bias of its own."""
+    return episode.outcome in SLOW_OR_SILENT or (episode.blame is Blame.NONE and _timeouts(episode) > 0)
 
 
 def settling_time(episode: Episode) -> float:
     """How long to put off its review: the first victims of a spike end before the spike can be seen."""
-    return max(2.0, episode.seconds / 10) if episode.outcome in SLOW_OR_SILENT else 0.0
+    return max(2.0, episode.seconds / 10) if _is_suspect(episode) else 0.0
 
 
 class StarvationDetector:
@@ -30,23 +42,24 @@ class StarvationDetector:
         self._ends: deque[_End] = deque()
 
     def observe(self, episode: Episode, now: float) -> None:
-        timed_out = episode.outcome in (Outcome.BREAKER, Outcome.GRADER_TIMEOUT)
-        self._ends.append(_End(now, episode.task_id, timed_out))
+        self._ends.append(_End(now, episode.task_id, _timeouts(episode)))
         while self._ends[0].time < now - _MEMORY:
             self._ends.popleft()
 
     def review(self, episode: Episode, ended: float) -> Episode:
-        if episode.outcome not in SLOW_OR_SILENT:
+        if not _is_suspect(episode):
             return episode
         others = [end for end in self._ends if end.task_id != episode.task_id]
         near = [end for end in others if abs(end.time - ended) <= _WINDOW]
         earlier = [end for end in others if end.time < ended - _WINDOW]
-        tasks = len({end.task_id for end in near if end.timed_out})
-        if tasks < _MIN_TASKS or _share(near) < max(_MIN_SHARE, _TIMES_USUAL * _share(earlier)):
-            return episode
-        detail = f"{episode.detail}, while {tasks} other tasks timed out too"
-        return replace(episode, outcome=Outcome.STARVED, reward=None, detail=detail)
+        # Each on its own, so that a habit of single timeouts does not hide a spike of fatal ones.
+        for least in (2, 1):
+            tasks = len({end.task_id for end in near if end.timeouts >= least})
+            if tasks >= _MIN_TASKS and _share(near, least) >= max(_MIN_SHARE, _TIMES_USUAL * _share(earlier, least)):
+                detail = f"{episode.detail or 'it ran out of time'}, while {tasks} other tasks timed out too"
+                return replace(episode, outcome=Outcome.STARVED, reward=None, detail=detail)
+        return episode
 
 
-def _share(ends: list[_End]) -> float:
-    return sum(end.timed_out for end in ends) / len(ends) if ends else 0.0
+def _share(ends: list[_End], least: int) -> float:
+    return sum(end.timeouts >= least for end in ends) / len(ends) if ends else 0.0

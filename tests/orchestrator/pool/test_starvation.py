@@ -1,6 +1,6 @@
 import pytest
 
-from actors.records import Episode, Outcome
+from actors.records import Episode, Outcome, Turn
 from orchestrator.pool.starvation import StarvationDetector
 
 VICTIM = Episode("victim", "mine", "", Outcome.BREAKER, 0.0)
@@ -35,3 +35,16 @@ def test_one_tasks_own_timeouts_are_no_spike():
     for _ in range(32):
         detector.observe(VICTIM, 0)
     assert detector.review(VICTIM, 0) is VICTIM
+
+
+@pytest.mark.parametrize("reward", [0.0, 1.0])
+def test_an_episode_that_lost_one_command_to_a_spike_is_excluded_whatever_its_reward(reward):
+    def slowed(task_id):
+        return Episode("", task_id, "", Outcome.SUBMITTED, reward, turns=(Turn("make", "", 124, timed_out=True),))
+
+    detector, untouched = StarvationDetector(), Episode("", "mine", "", Outcome.SUBMITTED, reward)
+    assert detector.review(slowed("mine"), 0).reward == reward
+    for number in range(4):
+        detector.observe(slowed(f"task-{number}"), 0)
+    assert detector.review(slowed("mine"), 0).outcome is Outcome.STARVED
+    assert detector.review(untouched, 0) is untouched
