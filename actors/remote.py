@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import ray
 from ray.exceptions import RayError
@@ -37,6 +37,11 @@ class Fetch:
     """Stands for a list of objects in Ray's store, which the actor fetches before the call."""
 
     references: list[Any]
+
+
+def share(value: Result) -> Result:
+    """Stands for the value as an argument of calls. It then reaches each node once, however many calls there are."""
+    return cast(Result, ray.put(value))
 
 
 @ray.remote

@@ -2,11 +2,9 @@
 
 import asyncio
 import hashlib
-import time
-
-import ray
 
 from actors.records import Assignment, Episode, Outcome, Task
+from actors.remote import share
 from orchestrator.cluster.engine_group import EngineGroup
 from orchestrator.pool.environment_pool import EnvironmentPool
 from orchestrator.pool.starvation import StarvationDetector, settling_time
@@ -52,17 +50,19 @@ class GroupRunner:
     async def _run_all(
         self, task: Task, assignments: list[Assignment], finished: dict[str, tuple[Episode, float]]
     ) -> None:
+        now = asyncio.get_running_loop().time
+
         async def run_one(assignment: Assignment) -> None:
             episode = await self._pool.run(task, assignment, shared)
-            finished[episode.id] = episode, time.monotonic()
+            finished[episode.id] = episode, now()
             self._starvation.observe(*finished[episode.id])
             await asyncio.sleep(settling_time(episode))
 
         try:
-            shared = ray.put(task)  # Reads the task's files.
+            shared = share(task)  # Reads the task's files.
         except OSError as error:
             for one in assignments:
                 broken = Episode(one.episode_id, task.id, one.group_id, Outcome.TASK_BROKEN, detail=str(error))
-                finished[broken.id] = broken, time.monotonic()
+                finished[broken.id] = broken, now()
             return
         await asyncio.gather(*map(run_one, assignments))

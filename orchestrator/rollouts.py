@@ -1,7 +1,6 @@
 """Carries out the scheduler's decisions: keeps groups running while the learners train, and yields batches."""
 
 import asyncio
-import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -61,8 +60,8 @@ class Harvest:
 class Rollouts:
     def __init__(self, plan: Plan, runner: GroupRunner, folder: RunFolder, watchdog: Watchdog) -> None:
         self._config, self._runner, self._folder, self._watchdog = plan.config, runner, folder, watchdog
-        run = plan.config.run
-        self.scheduler = Scheduler(plan.train_tasks, plan.config.grpo, run.steps, run.seed, time.monotonic)
+        run, clock = plan.config.run, asyncio.get_running_loop().time
+        self.scheduler = Scheduler(plan.train_tasks, plan.config.grpo, run.steps, run.seed, clock)
         self._running: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._changed = asyncio.Event()
         self._failure: Exception | None = None

@@ -9,7 +9,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import asdict
 from pathlib import Path
 
-from actors.errors import BadInputError, LearnerLostError
+from actors.errors import ActorLostError, BadInputError
 from actors.sandboxes.backends import list_sandboxes, opened_backend
 from orchestrator.checkpoints.identity import ELSEWHERE, has_history
 from orchestrator.cluster.fleet import Fleet, running_fleet
@@ -42,7 +42,10 @@ async def _started(plan: Plan, folder: RunFolder) -> AsyncIterator[tuple[Fleet, 
 
 
 async def run_training(plan: Plan) -> TrainingResult:
-    """After a learner's death it starts again from the run folder, just as the same command would."""
+    """After a learner's death it starts again from the run folder, just as the same command would.
+
+    So it does when any actor dies during the start: Ray places actors on a dead node until it misses its heartbeats.
+    """
     config, began = plan.config, time.monotonic()
     restarts: Counter[int] = Counter()
     while True:
@@ -50,7 +53,7 @@ async def run_training(plan: Plan) -> TrainingResult:
             with open_run_folder(config.run.folder, config, plan.train_tasks) as folder:
                 set_aside = await _attempt(plan, folder)
             break
-        except LearnerLostError as error:
+        except ActorLostError as error:
             restarts[folder.step] += 1
             if not config.checkpoint.enabled or restarts[folder.step] > config.checkpoint.restarts:
                 raise

@@ -133,7 +133,9 @@ class SandboxSettings(Settings):
     )
     max_creates_in_flight: int = Field(512, ge=1, description="How far that may grow.")
     probe_timeout: Duration = Field(
-        15, description="During a call the sandbox is probed this often, and is lost if a probe takes this long."
+        10,
+        description="A call is probed after 3 s, and then at most this far apart. The sandbox is lost if a probe takes "
+        "this long.",
     )
     budget_usd: float | None = Field(None, gt=0, description="The run stops when its sandboxes have cost this much.")
     usd_per_hour: float | None = Field(

@@ -12,15 +12,18 @@ from actors.worker.supplier import SandboxSupplier
 
 T = TypeVar("T")
 _TRANSFER_TIMEOUT = 600.0
+# Longer than a service's usual call, so that most need no probe.
+_FIRST_PROBE = 3.0
 
 
 async def _watched(sandbox: Sandbox, call: Awaitable[T], deadline: float, patience: float) -> T:
-    """For as long as a call lasts, the sandbox must answer a probe every `patience` seconds."""
+    """While a call lasts, the sandbox must answer each probe within `patience`. Long calls are probed less often."""
     pending = asyncio.ensure_future(call)
     loop = asyncio.get_running_loop()
-    give_up = loop.time() + deadline + 4 * patience
+    give_up, pause = loop.time() + deadline + 6 * patience, min(_FIRST_PROBE, patience)
     try:
-        while not (await asyncio.wait([pending], timeout=patience))[0]:
+        while not (await asyncio.wait([pending], timeout=pause))[0]:
+            pause = min(2 * pause, patience)
             try:
                 async with asyncio.timeout(patience):
                     await sandbox.probe()

@@ -5,9 +5,7 @@ import itertools
 import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
-
-import ray
+from typing import Any, TypeVar
 
 from actors.errors import LearnerLostError, RunError
 from actors.learner import shipping
@@ -15,7 +13,7 @@ from actors.learner.actor import Learner
 from actors.learner.settings import LearnerSpec
 from actors.learner.shipping import Fingerprint
 from actors.records import Batch
-from actors.remote import Remote
+from actors.remote import Remote, share
 
 T = TypeVar("T")
 _CLOSE_TIMEOUT, _PING_TIMEOUT = 2.0, 60.0
@@ -53,14 +51,11 @@ class LearnerGroup:
         await self._on_all(lambda actor: actor.call(Learner.start, host, port))
 
     async def step(self, batch: Batch) -> dict[str, float]:
-        shared = cast(Batch, ray.put(batch))
+        shared = share(batch)
         async with self._one_at_a_time:
             stats = await self._on_all(lambda actor: actor.call(Learner.step, shared))
             self.steps = batch.step
         return stats[0]
-
-    async def publish_weights(self) -> list[Any]:
-        return (await self.current_weights())[0]
 
     async def current_weights(self) -> tuple[list[Any], int]:
         """With the step that they are of."""

@@ -3,34 +3,16 @@
 import os
 import signal
 import subprocess
-from collections import Counter, defaultdict
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support.history import assert_each_task_once, assert_whole_history
 from tests.support.processes import eventually, kill_at_once, processes_of_sandboxes, signal_all
 from tests.support.runs import SANDLOOP, Run, offline_wandb_history
 from tests.support.tasks import write_task_folders
-
-
-def assert_whole_history(run, steps):
-    """Each step once, each group with one fate, and each trained episode in one step."""
-    assert [row["training_step"] for row in run.metrics if row["training_step"]] == list(range(1, steps + 1))
-    assert run.metrics[-1]["episode"] == len(run.episodes("step-*"))
-    rows = run.episodes("step-*") + run.episodes("untrained-*")
-    assert set(Counter(row["episode_id"] for row in rows).values()) == {1}
-    fates = defaultdict(set)
-    for row in rows:
-        # A trained group may have lost some of its episodes.
-        fates[int(row["group_id"][1:])].add((row["task_id"], row["fate"]))
-    assert sorted(fates) == list(range(1, len(fates) + 1))
-    for settled in fates.values():
-        assert len({task for task, _ in settled}) == 1
-        assert len(settled) == 1 or {fate for _, fate in settled} == {"trained", "excluded"}
-    assert all(row["reward"] == ("42" in row["turns"][0]["command"]) for row in run.episodes("step-*"))
-    return {number: next(iter(settled))[0] for number, settled in fates.items()}
 
 
 def actor(run, name):
@@ -107,9 +89,7 @@ async def test_a_run_survives_the_killing_of_sandboxes_a_worker_an_engine_a_lear
     last_saved = [max(save["step"] for save in saves if save["time"] < start["time"]) for start in starts[1:]]
     assert [start["step"] for start in starts[1:]] == last_saved and len(last_saved) == 2 and last_saved[0] >= 6
     assert sorted(path.name for path in run.dir.glob("checkpoints/*")) == ["step-000015", "step-000016"]
-    task_of = assert_whole_history(run, 16)
-    stale = {int(row["group_id"][1:]) for row in run.episodes("untrained-*") if row["fate"] == "stale"}
-    assert set(Counter(task for number, task in task_of.items() if number not in stale).values()) == {1}
+    assert_each_task_once(run, 16)
     for step in range(1, 17):
         assert min(v for row in run.episodes(f"step-{step:06}") for v in row["versions"] if v >= 0) >= step - 5
 

@@ -4,11 +4,13 @@ import tomllib
 from collections import Counter, defaultdict
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from tests.support.models import plain_logprobs, plain_model
+from tests.support.processes import eventually
 from tests.support.runs import Run, offline_wandb_history
 from tests.support.tasks import write_files
 
@@ -110,13 +112,26 @@ def test_a_straggler_is_cancelled_as_stale_and_segments_share_one_advantage(tmp_
 
 
 @pytest.mark.slow
-def test_the_driver_keeps_no_references_that_fill_the_object_store(tmp_path, scripted):
-    size = 8 << 20
+async def test_the_drivers_memory_and_the_object_store_stay_flat_over_ten_times_the_usual_steps(tmp_path, scripted):
+    size, steps, notes = 4 << 20, 200, tmp_path / "notes"
     write_files(scripted["tasks.path"], {f"task-{n}/environment/seeds/large": bytes(size) for n in range(4)})
-    settings = {"engine.kind": "tests.support.plugins:NotesTheObjectStore", "grpo.async_steps": 0, "run.steps": 8}
-    Run(tmp_path, "train", settings=scripted | settings, env={"MARKER": str(tmp_path / "notes")}).finish()
-    # Sixteen groups or more pass through the store, two at a time.
-    assert size <= max(map(int, (tmp_path / "notes").read_text().split())) < 6 * size
+    settings = {"engine.kind": "tests.support.plugins:NotesTheObjectStore", "engine.script": [["yes", "no"]]}
+    settings |= {
+        "env.kind": "tests.support.plugins:heavy_episode",
+        "sandbox.backend": "tests.support.plugins:NoSandbox",
+    }
+    settings |= {"run.steps": steps, "eval.every": 0, "checkpoint.every": 20}
+    with Run(tmp_path, "train", settings=scripted | settings, env={"MARKER": str(notes)}) as run:
+        driver, memory = psutil.Process(run.process.pid), []
+        for step in range(20, steps, 5):
+            await eventually((run.dir / f"episodes/step-{step:06}.parquet").exists, 180)
+            # Without the object store, which is mapped into it.
+            memory.append((now := driver.memory_info()).rss - now.shared)
+        run.finish()
+    # A step's episodes hold 2 MB, and its tasks 8 MB. Keeping the first would add 300 MB.
+    assert min(memory[-6:]) - max(memory[:6]) < 20e6
+    stored = list(map(int, notes.read_text().split()))
+    assert size <= max(stored) < 12 * size
 
 
 def test_eval_reports_by_task_with_no_learner(tmp_path, scripted):

@@ -10,6 +10,7 @@ import ray
 
 from actors import errors
 from actors.engines.scripted import ScriptedEngine
+from actors.records import Turn
 from actors.sandboxes.bubblewrap import Bubblewrap
 from tests.support.processes import signal_sandboxes
 
@@ -99,7 +100,6 @@ class NotesTheObjectStore(ScriptedEngine):
     """Appends the bytes in use in Ray's object store to a file, at each request."""
 
     async def generate(self, request):
-        await asyncio.sleep(0.2)  # Ray's figures lag a little.
         total, free = (
             part.get("object_store_memory", 0) for part in (ray.cluster_resources(), ray.available_resources())
         )
@@ -143,6 +143,11 @@ async def one_straggler(task, sandbox, generate):
     if reply.text == "yes":
         await generate([{"role": "user", "content": "a summary"}])
     return float(reply.text == "yes")
+
+
+async def heavy_episode(task, sandbox, generate):
+    sandbox.record(Turn("cat large", "x" * 250_000))
+    return float((await generate(task.messages)).text == "yes")
 
 
 async def even_bytes(task, sandbox, generate):

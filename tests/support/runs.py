@@ -49,11 +49,28 @@ def _history_in(path, record):
     return rows
 
 
-class Run:
+class RunFolder:
+    def __init__(self, path):
+        self.dir = path
+
+    @property
+    def metrics(self):
+        return json_lines(self.dir / "metrics.jsonl")
+
+    def events(self, name):
+        return [event for event in json_lines(self.dir / "events.jsonl") if event["event"] == name]
+
+    def episodes(self, pattern):
+        paths = sorted(self.dir.glob(f"episodes/{pattern}.parquet"))
+        return [row for path in paths for row in pyarrow.parquet.read_table(path).to_pylist()]
+
+
+class Run(RunFolder):
     """Runs in `folder`, in a session of its own, with `folder/run` as its run folder."""
 
     def __init__(self, folder, *arguments, settings=(), env=(), program=(SANDLOOP,)):
-        self.dir, self._mark = folder / "run", uuid.uuid4().hex
+        super().__init__(folder / "run")
+        self._mark = uuid.uuid4().hex
         self._stdout, self._stderr = (folder / f"{name}-{self._mark}" for name in ("stdout", "stderr"))
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
@@ -94,17 +111,6 @@ class Run:
     @property
     def result(self):
         return json.loads(self.stdout)
-
-    @property
-    def metrics(self):
-        return json_lines(self.dir / "metrics.jsonl")
-
-    def events(self, name):
-        return [event for event in json_lines(self.dir / "events.jsonl") if event["event"] == name]
-
-    def episodes(self, pattern):
-        paths = sorted(self.dir.glob(f"episodes/{pattern}.parquet"))
-        return [row for path in paths for row in pyarrow.parquet.read_table(path).to_pylist()]
 
     def processes(self):
         """Every live process of the run, with its sandboxes."""

@@ -96,7 +96,7 @@ async def test_steps_equal_the_reference(ray_cluster, tmp_path, architecture, be
             assert stats["loss/total_avg"] == pytest.approx(loss, abs=1e-5)
             assert stats["optim/grad_norm"] == pytest.approx(norm, rel=1e-4)
             assert stats["policy/clipfrac_avg"] > 0 and (stats["loss/kl_avg"] > 1e-6) == (beta > 0 and step > 1)
-            weights = dict(tensors_in(ray.get(await group.publish_weights())))
+            weights = dict(tensors_in(ray.get((await group.current_weights())[0])))
             ours, theirs = (torch.cat([w[name].flatten() for name in weights]) for w in (weights, model.state_dict()))
             # AdamW moves a weight by the learning rate even for a gradient that is all rounding, so allow a few such.
             assert ((ours - theirs).abs() > LEARNING_RATE / 100).float().mean() < 1e-3
@@ -115,7 +115,7 @@ async def test_new_learners_go_on_from_a_checkpoint_exactly_as_the_old_would(
 
     async def second_step(group):
         stats = await group.step(batches[1])
-        return stats, torch.cat([w.flatten() for _, w in tensors_in(ray.get(await group.publish_weights()))])
+        return stats, torch.cat([w.flatten() for _, w in tensors_in(ray.get((await group.current_weights())[0]))])
 
     # With the KL, which must go on being taken against the starting model.
     async with learners(tiny_model, 0.5, **settings) as group:
@@ -132,5 +132,5 @@ async def test_a_dead_rank_raises_at_once_and_does_not_leave_the_driver_waiting(
     async with learners(tiny_model, count=2, zero_stage=3) as group:
         group.actors[1].kill()
         with pytest.raises(LearnerLostError, match="learner 1"):
-            await asyncio.wait_for(group.publish_weights(), 120)
+            await asyncio.wait_for(group.current_weights(), 120)
         assert not group.sound
