@@ -110,7 +110,8 @@ class Remote(Generic[Part]):
         try:
             return await reference
         except asyncio.CancelledError:
-            ray.cancel(reference)
+            # The actor cancels its own calls. If Ray did, it could see one fail first, and take an engine for dead.
+            ray.cancel(reference, recursive=False)
             raise
         except RayError as error:
             # The shell returns its part's errors, so this is Ray's own: a dead actor or node, or its memory killer.
