@@ -8,7 +8,8 @@ from actors.records import SLOW_OR_SILENT, Blame, Episode, Outcome
 _WINDOW = 120.0
 _MEMORY = 3600.0
 _MIN_TASKS = 3
-_MIN_SHARE = 0.25
+# Of episodes that timeouts ended, and of those that had any. A single timeout is common on sound machines too.
+_MIN_SHARE = {2: 0.25, 1: 0.75}
 # A policy that has always timed out this often gets no excuse from it.
 _TIMES_USUAL = 3
 
@@ -24,7 +25,8 @@ def _timeouts(episode: Episode) -> int:
     """2 if they ended the episode, 1 if it went on without what a command should have done, else 0."""
     if episode.outcome in (Outcome.BREAKER, Outcome.GRADER_TIMEOUT):
         return 2
-    return int(episode.outcome is Outcome.TIME_LIMIT or any(turn.timed_out for turn in episode.turns))
+    # Episodes that start together reach a time limit together, which would look like a spike.
+    return int(episode.outcome is not Outcome.TIME_LIMIT and any(turn.timed_out for turn in episode.turns))
 
 
 def _is_suspect(episode: Episode) -> bool:
@@ -34,7 +36,7 @@ def _is_suspect(episode: Episode) -> bool:
 
 def settling_time(episode: Episode) -> float:
     """How long to put off its review: the first victims of a spike end before the spike can be seen."""
-    return max(2.0, episode.seconds / 10) if _is_suspect(episode) else 0.0
+    return min(max(2.0, episode.seconds / 10), _WINDOW) if _is_suspect(episode) else 0.0
 
 
 class StarvationDetector:
@@ -53,9 +55,9 @@ class StarvationDetector:
         near = [end for end in others if abs(end.time - ended) <= _WINDOW]
         earlier = [end for end in others if end.time < ended - _WINDOW]
         # Each on its own, so that a habit of single timeouts does not hide a spike of fatal ones.
-        for least in (2, 1):
+        for least, share in _MIN_SHARE.items():
             tasks = len({end.task_id for end in near if end.timeouts >= least})
-            if tasks >= _MIN_TASKS and _share(near, least) >= max(_MIN_SHARE, _TIMES_USUAL * _share(earlier, least)):
+            if tasks >= _MIN_TASKS and _share(near, least) >= max(share, _TIMES_USUAL * _share(earlier, least)):
                 detail = f"{episode.detail or 'it ran out of time'}, while {tasks} other tasks timed out too"
                 return replace(episode, outcome=Outcome.STARVED, reward=None, detail=detail)
         return episode
