@@ -85,7 +85,17 @@ class TaskBrokenError(EpisodeError):
     outcome = Outcome.TASK_BROKEN
 
 
-class OutOfTokensError(EpisodeError):
+class TooLongError(EpisodeError):
+    def __init__(self, message: str = "", tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.tokens, self.limit = tokens, limit
+
+
+class PromptTooLongError(TooLongError, TaskBrokenError):
+    """There is no room even for the first reply."""
+
+
+class OutOfTokensError(TooLongError):
     """The conversation has no room for another reply. An environment may catch this and grade what there is."""
 
     outcome = Outcome.TOKEN_LIMIT

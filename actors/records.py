@@ -26,6 +26,8 @@ class Need(StrEnum):
 
     IMAGE = "image"
     PRIVATE_PATHS = "private_paths"
+    LISTENER = "listener"
+    """A port on the sandbox's own loopback at which the worker answers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,10 @@ class Task:
     memory: int | None = None
     offline: bool = False
     """No network, even where the run allows it."""
+    data: Mapping[str, Any] = field(default_factory=dict)
+    """The columns of a plain row."""
+    source: str = ""
+    """Its entry in `environments`, if the run has several."""
 
     def files_under(self, folder: str, to: str | None = None) -> dict[str, File]:
         """By their paths in that folder, or by those that they would have in the folder `to`."""

@@ -1,17 +1,20 @@
 """All of a run's settings: a TOML file or a built-in recipe, with dotted overrides on top."""
 
+import copy
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_origin
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from actors.engines.settings import EngineSettings
 from actors.envs.settings import EnvSettings
 from actors.errors import BadInputError
+from actors.gateway.settings import GatewaySettings
 from actors.learner.settings import LearnerSettings
 from actors.modeling.settings import ModelSettings
 from actors.redaction import SECRET_NAME, without_url_passwords
@@ -30,6 +33,7 @@ from orchestrator.telemetry.wandb_sink import WandbSettings
 from orchestrator.telemetry.watchdog import WatchdogSettings
 
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+OWN_SECTIONS = ("tasks", "env", "sandbox", "pool")
 _UNREPRODUCIBLE = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _MAX_EPISODES_AHEAD = 1_000_000
 
@@ -49,6 +53,17 @@ class RunSettings(Settings):
         return Path(self.dir or f"runs/{self.name}").expanduser()
 
 
+class EnvironmentSettings(Settings):
+    """One of several environments. Its four tables start from the run's own."""
+
+    name: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,29}$")
+    weight: float = Field(1, gt=0)
+    tasks: TaskSettings = TaskSettings()
+    env: EnvSettings = EnvSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+    pool: PoolSettings = PoolSettings()
+
+
 class Config(Settings):
     format: Literal[1] = 1
     run: RunSettings = RunSettings()
@@ -57,6 +72,8 @@ class Config(Settings):
     env: EnvSettings = EnvSettings()
     sandbox: SandboxSettings = SandboxSettings()
     pool: PoolSettings = PoolSettings()
+    environments: list[EnvironmentSettings] = Field([])
+    gateway: GatewaySettings = GatewaySettings()
     engine: EngineSettings = EngineSettings()
     rollout: RolloutSettings = RolloutSettings()
     learner: LearnerSettings = LearnerSettings()
@@ -66,10 +83,46 @@ class Config(Settings):
     wandb: WandbSettings = WandbSettings()
     watchdog: WatchdogSettings = WatchdogSettings()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(entries := values.get("environments"), list):
+            return values
+        common = {name: values[name] for name in OWN_SECTIONS if name in values}
+        return values | {"environments": [_merged(common, entry) for entry in entries]}
+
+    def parts(self) -> dict[str, "Config"]:
+        """The config as each environment sees it, by `Task.source`."""
+        tables = {one.name: {name: getattr(one, name) for name in OWN_SECTIONS} for one in self.environments}
+        return {name: self.model_copy(update=own | {"environments": []}) for name, own in tables.items()} or {"": self}
+
+    def with_parts(self, parts: Mapping[str, "Config"]) -> "Config":
+        tables = {source: {name: getattr(part, name) for name in OWN_SECTIONS} for source, part in parts.items()}
+        entries = [one.model_copy(update=tables[one.name]) for one in self.environments]
+        return self.model_copy(update={"environments": entries} if entries else tables[""])
+
+    def part(self, name: str | None) -> "Config":
+        """For a command that works on one environment."""
+        if (name or "") in (parts := self.parts()) or (not name and len(parts) == 1):
+            return parts.get(name or "") or next(iter(parts.values()))
+        known = f"Choose one of {', '.join(parts)}" if self.environments else "The config has no [[environments]]"
+        raise BadInputError(f"--environment: {f'there is no {name}' if name else 'not given'}. {known}.")
+
+    def weights(self) -> dict[str, float]:
+        return {one.name: one.weight for one in self.environments} or {"": 1.0}
+
     def shareable(self) -> dict[str, Any]:
         """For files, the screen and wandb: without unset values, or options whose name suggests a secret."""
-        shareable: dict[str, Any] = _without_secrets(self.model_dump(mode="json"))
+        # Each environment is written out in full, and must not inherit a value that it had unset.
+        left_out = set(OWN_SECTIONS) if self.environments else {"environments"}
+        shareable: dict[str, Any] = _without_secrets(self.model_dump(mode="json", exclude=left_out))
         return shareable
+
+
+def _merged(common: Any, own: Any) -> Any:
+    if not (isinstance(common, dict) and isinstance(own, dict)):
+        return own
+    return common | {name: _merged(common.get(name), value) for name, value in own.items()}
 
 
 def _without_secrets(value: Any) -> Any:
@@ -112,7 +165,16 @@ def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] |
     except ValidationError as error:
         key, problem = _explain(error)
         raise BadInputError(f"{source}: {problem}" if key in from_file - set(overrides or ()) else problem) from None
-    _check_sizes(config)
+    if len({re.sub("[_-]+", "-", name).strip("-") for name in config.parts()}) < len(config.environments):
+        raise BadInputError(
+            f"environments: two have the same name: {', '.join(one.name for one in config.environments)}."
+        )
+    if len({part.sandbox.budget_usd for part in config.parts().values()}) > 1:
+        raise BadInputError("sandbox.budget_usd: it is for the whole run. Set it once, outside [[environments]].")
+    if not config.environments:
+        refuse_budget_without_price(config.sandbox)
+    for part in config.parts().values():
+        _check_sizes(part)
     return config
 
 
@@ -135,6 +197,9 @@ def _read(source: str) -> dict[str, Any]:
 
 def _override(values: dict[str, Any], key: str, value: Any) -> None:
     path = key.split(".")
+    if path[0] == "environments":
+        _override_in_environment(values, key, value)
+        return
     depth = _depth(path)
     path[:depth] = [name.replace("-", "_") for name in path[:depth]]
     section = sections().get(".".join(path[: depth - 1]))
@@ -144,13 +209,35 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
     if isinstance(value, str) and get_origin(field.annotation) in (list, dict):
         value = _literal(value)
         # One item needs no brackets.
-        value = [value] if isinstance(value, str) and field.annotation == list[str] else value
+        value = [value] if isinstance(value, str) and get_origin(field.annotation) is list else value
     elif isinstance(value, str) and field.default is None and value.lower() in ("none", "null"):
         value = None
     for name in path[:-1]:
         if not isinstance(values := values.setdefault(name, {}), dict):
             raise BadInputError(f"{key}: {name} is not a table in the config file.")
     values[path[-1]] = value
+
+
+def _override_in_environment(values: dict[str, Any], key: str, value: Any) -> None:
+    """`environments.NAME.section.key`, `environments.NAME.weight`, or from Python the whole list."""
+    if key == "environments":
+        values[key] = copy.deepcopy(value)
+        return
+    name, _, rest = key.removeprefix("environments.").partition(".")
+    entries = values.get("environments")
+    named = (
+        [one for one in entries if isinstance(one, dict) and one.get("name") == name]
+        if isinstance(entries, list)
+        else []
+    )
+    if not named:
+        raise BadInputError(f"{key}: the config has no [[environments]] with the name {name}.")
+    if rest == "weight":
+        named[0][rest] = value
+    elif rest.partition(".")[0] in OWN_SECTIONS:
+        _override(named[0], rest, value)
+    else:
+        raise BadInputError(f"{key}: an environment has only a weight and the tables {', '.join(OWN_SECTIONS)}.")
 
 
 def _literal(text: str) -> Any:
@@ -177,9 +264,21 @@ def _unknown(key: str) -> str:
 
 def _explain(error: ValidationError) -> tuple[str, str]:
     first = error.errors()[0]
-    key = ".".join(map(str, first["loc"][: _depth(first["loc"])]))
+    where, path = "", first["loc"]
+    if path[0] == "environments":
+        if len(path) < 3:
+            return "environments", "environments: should be a list of tables, each written [[environments]]."
+        where, path = f"[[environments]] number {int(path[1]) + 1}: ", path[2:]
+    key, problem = _explain_key(error, path)
+    return key, where + problem
+
+
+def _explain_key(error: ValidationError, path: Sequence[object]) -> tuple[str, str]:
+    first, key = error.errors()[0], ".".join(map(str, path[: _depth(path)]))
     if first["type"] == "extra_forbidden":
         return key, _unknown(key)
+    if first["type"] == "missing":
+        return key, f"{key}: not set."
     if first["type"] == "model_type":
         return key, f"{key}: should be a table of settings, written [{key}]."
     return key, f"{key}: {problem_with_value(error)}"
@@ -201,12 +300,15 @@ def _check_sizes(config: Config) -> None:
             f"grpo.max_staleness is {grpo.max_staleness}, less than grpo.async_steps ({grpo.async_steps}), "
             "so groups would start only to be dropped."
         )
-    if config.sandbox.budget_usd and not usd_per_hour(config.sandbox, SandboxSpec()):
-        raise BadInputError(
-            f"sandbox.budget_usd: the {config.sandbox.backend} backend has no known price. Set sandbox.usd_per_hour."
-        )
     if ahead > _MAX_EPISODES_AHEAD:
         raise BadInputError(
             f"grpo.prompts_per_step x grpo.samples_per_prompt x (grpo.async_steps + 1) is {ahead:,} episodes at a "
             f"time; the limit is {_MAX_EPISODES_AHEAD:,}."
+        )
+
+
+def refuse_budget_without_price(sandbox: SandboxSettings) -> None:
+    if sandbox.budget_usd and not usd_per_hour(sandbox, SandboxSpec()):
+        raise BadInputError(
+            f"sandbox.budget_usd: the {sandbox.backend} backend has no known price. Set sandbox.usd_per_hour."
         )

@@ -4,7 +4,7 @@ import hashlib
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import Field
 
@@ -60,6 +60,8 @@ class Evaluation:
     pass_at: dict[int, float]
     """By k, the chance that one of k episodes gets the highest reward, over the tasks that have k graded."""
     tasks: list[TaskResult]
+    environments: dict[str, "Evaluation"] = field(default_factory=dict)
+    """Each on its own, if the run has several."""
 
     def metrics(self) -> dict[str, float]:
         scores = {} if self.mean_reward is None else {"eval/scores": self.mean_reward}
@@ -67,12 +69,18 @@ class Evaluation:
             scores
             | {f"eval/pass_at_{k}": chance for k, chance in self.pass_at.items()}
             | {"eval/excluded": self.excluded}
+            | {
+                key.replace("eval/", f"eval/{name}/"): value
+                for name, own in self.environments.items()
+                for key, value in own.metrics().items()
+            }
         )
 
 
-def summarise(groups: Sequence[Sequence[Episode]], highest_reward: float) -> Evaluation:
+def summarise(groups: Sequence[Sequence[Episode]], highest_rewards: Sequence[float]) -> Evaluation:
+    """`highest_rewards` has an item for each group."""
     results, everything = [], []
-    for group in groups:
+    for group, highest_reward in zip(groups, highest_rewards, strict=True):
         rewards = [episode.reward for episode in group if episode.reward is not None]
         everything += rewards
         passed = sum(reward >= highest_reward for reward in rewards)

@@ -1,6 +1,7 @@
 """Runs the held-out tasks. The loop waits for it, so each episode is sampled by the weights it is filed under."""
 
 import asyncio
+from dataclasses import replace
 
 from actors.records import Episode
 from orchestrator.evaluation import Evaluation, summarise
@@ -28,11 +29,11 @@ class Evaluator:
         settings = config.eval
         temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
         # Each group holds its task's files in memory, so only enough start to keep the pool full.
-        at_once = asyncio.Semaphore(2 * config.pool.size // settings.samples + 1)
+        sizes = {source: part.pool.size for source, part in config.parts().items()}
+        at_once = {source: asyncio.Semaphore(2 * size // settings.samples + 1) for source, size in sizes.items()}
 
         async def run(number: int) -> tuple[Episode, ...]:
-            async with at_once:
-                task = self._plan.eval_tasks[number]
+            async with at_once[(task := self._plan.eval_tasks[number]).source]:
                 return await self._runner.run(task, f"eval{step}.{number}", settings.samples, temperature, step)
 
         async with self._watchdog.phase("eval"):
@@ -40,4 +41,7 @@ class Evaluator:
         self._folder.episodes.write_evaluated(
             step, [StoredEpisode(e, Fate.EVALUATED) for group in groups for e in group]
         )
-        return summarise(groups, self._plan.highest_reward)
+        sources, highest = [task.source for task in self._plan.eval_tasks], self._plan.highest_rewards
+        own = {name: [g for g, source in zip(groups, sources, strict=True) if source == name] for name in set(sources)}
+        apart = {name: summarise(own[name], [highest[name]] * len(own[name])) for name in sorted(own) if name}
+        return replace(summarise(groups, [highest[source] for source in sources]), environments=apart)

@@ -2,19 +2,20 @@
 
 import asyncio
 import hashlib
+from collections import defaultdict
 
 from actors.records import Assignment, Episode, Outcome, Task
 from actors.remote import share
 from orchestrator.cluster.engine_group import EngineGroup
-from orchestrator.pool.environment_pool import EnvironmentPool
+from orchestrator.pool.pools import Pools
 from orchestrator.pool.starvation import StarvationDetector, settling_time
 from orchestrator.telemetry.journal import Journal
 
 
 class GroupRunner:
-    def __init__(self, pool: EnvironmentPool, engines: EngineGroup, journal: Journal, seed: int) -> None:
-        self._pool, self._engines, self._journal, self._seed = pool, engines, journal, seed
-        self._starvation = StarvationDetector()
+    def __init__(self, pools: Pools, engines: EngineGroup, journal: Journal, seed: int) -> None:
+        self._pools, self._engines, self._journal, self._seed = pools, engines, journal, seed
+        self._starvation: defaultdict[str, StarvationDetector] = defaultdict(StarvationDetector)
 
     async def run(
         self, task: Task, group_id: str, size: int, temperature: float, version: int, stop: asyncio.Event | None = None
@@ -36,7 +37,7 @@ class GroupRunner:
                 running.cancel()
                 stopping.cancel()
                 episodes = tuple(
-                    self._starvation.review(*finished[name])
+                    self._starvation[task.source].review(*finished[name])
                     if name in finished
                     else Episode(name, task.id, group_id, Outcome.CANCELLED, image=task.image)
                     for name in ids
@@ -53,9 +54,9 @@ class GroupRunner:
         now = asyncio.get_running_loop().time
 
         async def run_one(assignment: Assignment) -> None:
-            episode = await self._pool.run(task, assignment, shared)
+            episode = await self._pools.run(task, assignment, shared)
             finished[episode.id] = episode, now()
-            self._starvation.observe(*finished[episode.id])
+            self._starvation[task.source].observe(*finished[episode.id])
             await asyncio.sleep(settling_time(episode))
 
         try:

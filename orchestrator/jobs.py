@@ -20,7 +20,7 @@ def train(config: Config) -> TrainingResult:
     """Raises `BadInputError`, `RunError`, or `KeyboardInterrupt` once everything is cleaned up."""
     plan = plan_training(config)
     refuse_unusable_folder(config.run.folder)
-    plan = _ready_for_ray(plan)
+    plan = ready_for_ray(plan)
     refuse_other_experiment(config.run.folder, plan.config)
     from orchestrator.wiring import run_training
 
@@ -29,7 +29,7 @@ def train(config: Config) -> TrainingResult:
 
 def evaluate(config: Config) -> tuple[Evaluation, Path]:
     """Also returns the folder of its episodes, which is a new one under the run folder's `evals/`."""
-    plan = _ready_for_ray(plan_evaluation(config))
+    plan = ready_for_ray(plan_evaluation(config))
     from orchestrator.wiring import run_evaluation
 
     return run_until_signalled(run_evaluation(plan))
@@ -37,19 +37,20 @@ def evaluate(config: Config) -> tuple[Evaluation, Path]:
 
 def loadtest(config: Config, load: Load) -> Verdict:
     no_model = config.model_copy(update={"model": ModelSettings()})
-    plan = _ready_for_ray(plan_load(no_model, load))
+    plan = ready_for_ray(plan_load(no_model, load))
     from orchestrator.wiring import run_loadtest
 
     return run_until_signalled(run_loadtest(plan, load))
 
 
-def _ready_for_ray(plan: Plan) -> Plan:
+def ready_for_ray(plan: Plan) -> Plan:
     """The checks that need the network or this machine's programs, and so are not part of a dry run."""
     if plan.config.wandb.enabled:
         require_extra("wandb.enabled", "wandb")
     if not joins_a_cluster():
         if plan.config.engine.kind == "vllm":
             require_extra("engine.kind", "vllm")
-        run_until_signalled(check_backend(plan.config.sandbox, plan.train_tasks + plan.eval_tasks))
+        for source, part in plan.config.parts().items():
+            run_until_signalled(check_backend(part.sandbox, plan.tasks_of(source)))
     prepare_ray_environment()
     return replace(plan, config=locate_model(plan.config))

@@ -29,15 +29,15 @@ class Loop:
         assert fleet.learners is not None
         self._plan, self._folder, self._watchdog = plan, folder, watchdog
         self._learners, self._engines, self._deadline = fleet.learners, fleet.engines, plan.config.run.phase_timeout
-        runner = GroupRunner(fleet.pool, fleet.engines, folder.journal, plan.config.run.seed)
+        runner = GroupRunner(fleet.pools, fleet.engines, folder.journal, plan.config.run.seed)
         self._evaluator = Evaluator(plan, runner, folder, watchdog)
         self._exports = Exports(plan.config.run, fleet.learners, folder, watchdog)
         self._checkpoints = Saver(plan.config, fleet.learners, folder, watchdog, self._state)
         self.rollouts = Rollouts(plan, runner, folder, watchdog)
-        self.metrics = Metrics(fleet.pool, fleet.budget, watchdog, sinks)
+        self.metrics = Metrics(fleet.pools, fleet.budget, watchdog, sinks)
         if folder.resumed:
             self.metrics.restore(folder.resumed.state["metrics"])
-        watchdog.describe = lambda: f"{self.rollouts.describe()}; {fleet.pool.describe()}"
+        watchdog.describe = lambda: f"{self.rollouts.describe()}; {fleet.pools.describe()}"
 
     async def run(self) -> None:
         async with self._saving_on_early_stop(), self.rollouts:

@@ -34,8 +34,13 @@ class Tally:
     recovered: int = 0
     restarted: int = 0
     stage_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    by_source: "defaultdict[str, Tally]" = field(default_factory=lambda: defaultdict(Tally))
 
-    def add(self, episodes: tuple[Episode, ...]) -> None:
+    def add(self, group: Group) -> None:
+        for tally in (self, self.by_source[group.order.task.source]):
+            tally._add(group.episodes)
+
+    def _add(self, episodes: tuple[Episode, ...]) -> None:
         self.outcomes.update(episode.outcome for episode in episodes)
         if rewards := counted_rewards(episodes):
             self.group_means.append(sum(rewards.values()) / len(rewards))
@@ -61,7 +66,9 @@ class Rollouts:
     def __init__(self, plan: Plan, runner: GroupRunner, folder: RunFolder, watchdog: Watchdog) -> None:
         self._config, self._runner, self._folder, self._watchdog = plan.config, runner, folder, watchdog
         run, clock = plan.config.run, asyncio.get_running_loop().time
-        self.scheduler = Scheduler(plan.train_tasks, plan.config.grpo, run.steps, run.seed, clock)
+        self.scheduler = Scheduler(
+            plan.train_tasks, plan.config.grpo, run.steps, run.seed, clock, plan.config.weights()
+        )
         self._running: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
@@ -127,6 +134,7 @@ class Rollouts:
     def _harvest(self, step: int, groups: list[Group]) -> Harvest:
         grpo, trained = self._config.grpo, []
         for group in groups:
+            self._tally.by_source[group.order.task.source].fates[Fate.TRAINED] += 1
             by_id = advantages(counted_rewards(group.episodes, grpo.mask_infra_failed), grpo.advantage)
             trained += [StoredEpisode(e, Fate.TRAINED, by_id[e.id]) for e in group.episodes if e.id in by_id]
         samples = tuple(Sample(segment, one.advantage or 0.0) for one in trained for segment in one.episode.segments)
@@ -172,7 +180,7 @@ class Rollouts:
                 self._unused.append(Group(order, episodes))
                 return
             if not stop.is_set():
-                self._tally.add(episodes)
+                self._tally.add(Group(order, episodes))
             self.scheduler.finish(Group(order, episodes))
             self._refill()
         except Exception as error:

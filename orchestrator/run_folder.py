@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -66,6 +67,11 @@ class TrainingResult:
     held_out_after: float | None
     set_aside: dict[str, str]
     seconds: float
+
+
+def new_subfolder(config: Config, kind: str) -> Path:
+    """For work that trains nothing, and so may share `run.dir` with a run."""
+    return config.run.folder / kind / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
 
 
 def _next_attempt(path: Path, id_file: TextIO, locked: bool) -> tuple[str, Attempt]:

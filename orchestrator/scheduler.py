@@ -1,6 +1,5 @@
 """Decides which groups start, and what becomes of each that finishes. Pure: no I/O, and time comes from a clock."""
 
-import random
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from actors.learner.settings import LossSettings
 from actors.records import Blame, Episode, Task
 from actors.settings import Duration
 from orchestrator.advantages import AdvantageForm, counted_rewards, has_spread
+from orchestrator.task_sources import TaskSources
 
 _FAILURES_TO_SET_ASIDE = 2
 # If this many groups in a row have a broken task and none has ever worked, the fault is not in single tasks.
@@ -83,9 +83,19 @@ class Group:
         return min((version for version in versions if version is not None), default=self.order.version)
 
 
+def _of(task: Task) -> str:
+    return f" of {task.source}" * bool(task.source)
+
+
 class Scheduler:
     def __init__(
-        self, tasks: Sequence[Task], settings: GrpoSettings, steps: int, seed: int, clock: Callable[[], float]
+        self,
+        tasks: Sequence[Task],
+        settings: GrpoSettings,
+        steps: int,
+        seed: int,
+        clock: Callable[[], float],
+        weights: Mapping[str, float] | None = None,
     ) -> None:
         self._tasks, self._settings, self._steps, self._clock = tasks, settings, steps, clock
         self.version = 0
@@ -94,8 +104,7 @@ class Scheduler:
         self.ready: list[Group] = []
         self.set_aside: dict[str, str] = {}
         """Why each of these tasks is no longer drawn."""
-        self._random = random.Random(seed)
-        self._epoch: deque[Task] = deque()
+        self._sources = TaskSources(tasks, weights or {}, seed)
         self._last_number = 0
         self._in_training: list[Order] = []
         self._interrupted: deque[tuple[int, Task]] = deque()
@@ -104,18 +113,7 @@ class Scheduler:
         self._dropped: list[tuple[Fate, Group]] = []
         self._batches_taken = self._filtered = self._idle_steps = 0
         self._task_failures: Counter[str] = Counter()
-        self._some_task_worked = False
-        self._lost_in_a_row = 0
-        self._outage_began = self._paused_until = 0.0
         self._stop: str | None = None
-
-    def _draw(self) -> Task | None:
-        while self._epoch and self._epoch[0].id in self.set_aside:
-            self._epoch.popleft()
-        if not self._epoch:
-            self._random.shuffle(usable := [task for task in self._tasks if task.id not in self.set_aside])
-            self._epoch = deque(usable)
-        return self._epoch.popleft() if self._epoch else None
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint, as JSON holds it. Of an untrained group it keeps only the task."""
@@ -123,26 +121,23 @@ class Scheduler:
         untrained = [*((order.number, order.task) for order in orders), *self._interrupted]
         return {
             "version": self._batches_taken - bool(self._in_training),
-            "random": self._random.getstate(),
-            "epoch": [task.id for task in self._epoch],
+            **self._sources.state(),
             "last_number": self._last_number,
             "untrained": sorted((number, task.id) for number, task in untrained),
             "again": [task.id for task in self._again],
             "set_aside": dict(self.set_aside),
             "task_failures": dict(self._task_failures),
-            "some_task_worked": self._some_task_worked,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """The counts towards a stop start anew: whoever starts a stopped run again has mended something."""
         tasks = {task.id: task for task in self._tasks}
         self.version = self._batches_taken = state["version"]
-        generator, words, spare = state["random"]
-        self._random.setstate((generator, tuple(words), spare))
-        self._epoch, self._again = (deque(tasks[name] for name in state[key]) for key in ("epoch", "again"))
+        self._sources.restore(state, tasks)
+        self._again = deque(tasks[name] for name in state["again"])
         self._interrupted = deque((number, tasks[name]) for number, name in state["untrained"])
-        self._last_number, self._some_task_worked = state["last_number"], state["some_task_worked"]
-        if len(state["set_aside"]) < len(tasks):
+        self._last_number, sources = state["last_number"], self._sources.by_name.values()
+        if not any(all(task.id in state["set_aside"] for task in source.tasks) for source in sources):
             self.set_aside, self._task_failures = dict(state["set_aside"]), Counter(state["task_failures"])
 
     def start_groups(self) -> list[Order]:
@@ -151,11 +146,12 @@ class Scheduler:
         wanted = (
             (last_batch - self._batches_taken) * self._settings.prompts_per_step - len(self.running) - len(self.ready)
         )
-        orders = []
-        for _ in range(wanted if self._clock() >= self._paused_until else 0):
+        # One environment's outage holds up all, or the mix would change without a word.
+        paused, orders = any(self._clock() < source.paused_until for source in self._sources.by_name.values()), []
+        for _ in range(0 if paused else wanted):
             if self._interrupted:
                 orders.append(Order(*self._interrupted.popleft(), self.version))
-            elif task := self._again.popleft() if self._again else self._draw():
+            elif task := self._again.popleft() if self._again else self._sources.draw(self.set_aside):
                 self._last_number += 1
                 orders.append(Order(self._last_number, task, self.version))
         self.running |= {order.number: order for order in orders}
@@ -173,7 +169,8 @@ class Scheduler:
             self._dropped.append((Fate.EXCLUDED, group))
             self._note_loss(group)
             return
-        self._lost_in_a_row, self._paused_until = 0, 0.0
+        source = self._sources.by_name[group.order.task.source]
+        source.lost_in_a_row, source.paused_until = 0, 0.0
         may_filter = settings.active_sampling and self._filtered < settings.max_resampling * settings.prompts_per_step
         if may_filter and not has_spread(rewards.values()):
             self._filtered += 1
@@ -183,32 +180,39 @@ class Scheduler:
 
     def _judge_task(self, group: Group) -> None:
         task = group.order.task
+        source = self._sources.by_name[task.source]
         if any(not episode.excluded for episode in group.episodes):
-            self._some_task_worked = True
+            source.has_worked = True
             del self._task_failures[task.id]
         elif broken := [episode for episode in group.episodes if episode.blame is Blame.TASK]:
             self._task_failures[task.id] += 1
-            hopeless = min(_BROKEN_START, _FAILURES_TO_SET_ASIDE * len(self._tasks))
-            if self._some_task_worked and self._task_failures[task.id] >= _FAILURES_TO_SET_ASIDE:
+            source.broken_groups += 1
+            if source.has_worked and self._task_failures[task.id] >= _FAILURES_TO_SET_ASIDE:
                 self.set_aside[task.id] = broken[0].detail
-            never_worked = not self._some_task_worked and self._task_failures.total() >= hopeless
+            hopeless = min(_BROKEN_START, _FAILURES_TO_SET_ASIDE * len(source.tasks))
             # Broken tasks fail fast, so sound ones that started with them may still be running.
-            if (never_worked and min(self.running, default=hopeless) >= hopeless) or len(self.set_aside) == len(
-                self._tasks
-            ):
-                self._stop = f"No task works. For example, {task.id}: {broken[0].detail}. Try `sandloop check`."
+            early = any(
+                o.task.source == task.source and o.number * source.share < hopeless for o in self.running.values()
+            )
+            never_worked = not source.has_worked and source.broken_groups >= hopeless and not early
+            if never_worked or all(one.id in self.set_aside for one in source.tasks):
+                self._stop = (
+                    f"No task{_of(task)} works. For example, {task.id}: {broken[0].detail}. Try `sandloop check`."
+                )
 
     def _note_loss(self, group: Group) -> None:
         now, lost = self._clock(), next(episode for episode in group.episodes if episode.excluded)
-        self._outage_began = self._outage_began if self._lost_in_a_row else now
-        self._lost_in_a_row += 1
+        source = self._sources.by_name[group.order.task.source]
+        source.outage_began = source.outage_began if source.lost_in_a_row else now
+        source.lost_in_a_row += 1
+        source.drawn -= lost.blame is not Blame.TASK  # Its own environment replaces it.
         # Groups that fail at once would otherwise run through every task in seconds.
-        if lost.blame is not Blame.TASK and (rounds := self._lost_in_a_row // self._settings.prompts_per_step):
-            self._paused_until = now + min(2.0 ** min(rounds - 1, 10), _MAX_PAUSE)
-        if now - self._outage_began >= self._settings.outage_timeout:
+        if lost.blame is not Blame.TASK and (rounds := source.lost_in_a_row // self._settings.prompts_per_step):
+            source.paused_until = now + min(2.0 ** min(rounds - 1, 10), _MAX_PAUSE)
+        if now - source.outage_began >= self._settings.outage_timeout:
             self._stop = (
-                f"Every group has been excluded for {now - self._outage_began:.0f} s (grpo.outage_timeout). "
-                f"The last ended with {lost.outcome}: {lost.detail}"
+                f"Every group{_of(group.order.task)} has been excluded for {now - source.outage_began:.0f} s "
+                f"(grpo.outage_timeout). The last ended with {lost.outcome}: {lost.detail}"
             )
 
     def take_batch(self) -> list[Group] | None:

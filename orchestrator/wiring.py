@@ -1,7 +1,6 @@
 """Starts Ray and wires the parts of a run together."""
 
 import logging
-import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -14,6 +13,7 @@ from actors.sandboxes.backends import list_sandboxes, opened_backend
 from orchestrator.checkpoints.identity import ELSEWHERE, has_history
 from orchestrator.cluster.fleet import Fleet, running_fleet
 from orchestrator.cluster.ray_session import ray_session, wait_for_head
+from orchestrator.config import Config
 from orchestrator.evaluation import Evaluation
 from orchestrator.evaluator import Evaluator
 from orchestrator.groups import GroupRunner
@@ -21,7 +21,7 @@ from orchestrator.loop import Loop
 from orchestrator.ops.load_runner import run_load
 from orchestrator.ops.loadtest import Load, Verdict, judge
 from orchestrator.plan import Plan
-from orchestrator.run_folder import RunFolder, TrainingResult, open_run_folder
+from orchestrator.run_folder import RunFolder, TrainingResult, new_subfolder, open_run_folder
 from orchestrator.telemetry.journal import FORMAT, read_lines
 from orchestrator.telemetry.progress import Progress
 from orchestrator.telemetry.wandb_sink import WandbSink
@@ -37,8 +37,12 @@ async def _started(plan: Plan, folder: RunFolder) -> AsyncIterator[tuple[Fleet, 
         progress = Progress(plan.config.run.steps if plan.train_tasks else 0, watchdog)
         with progress.shown(), ray_session():
             async with running_fleet(plan, folder, watchdog) as fleet:
-                watchdog.describe = fleet.pool.describe
+                watchdog.describe = fleet.pools.describe
                 yield fleet, watchdog, progress
+
+
+def _kinds(config: Config) -> str:
+    return " and ".join(source or part.env.kind for source, part in config.parts().items())
 
 
 async def run_training(plan: Plan) -> TrainingResult:
@@ -77,7 +81,7 @@ async def _attempt(plan: Plan, folder: RunFolder) -> dict[str, str]:
     if folder.resumed and folder.step == last and folder.model(last).exists() and evaluated:
         log.info("%s is already trained to step %d. Raise --run.steps to go on.", folder.path, last)
         return dict(folder.resumed.state["scheduler"]["set_aside"])
-    counts = len(plan.train_tasks), config.env.kind, len(plan.eval_tasks)
+    counts = len(plan.train_tasks), _kinds(config), len(plan.eval_tasks)
     log.info("Training %s on %d %s tasks, with %d held out, in %s.", config.model.name, *counts, folder.path)
     if folder.resumed:
         log.info("Resuming after step %d.", folder.step)
@@ -96,17 +100,17 @@ async def _attempt(plan: Plan, folder: RunFolder) -> dict[str, str]:
 
 async def run_evaluation(plan: Plan) -> tuple[Evaluation, Path]:
     config = plan.config
-    path = config.run.folder / "evals" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    path = new_subfolder(config, "evals")
     with open_run_folder(path, config) as folder:
         log.info(
             "Evaluating %s on %d %s tasks, in %s.",
             config.model.name or "a script",
             len(plan.eval_tasks),
-            config.env.kind,
+            _kinds(config),
             path,
         )
         async with _started(plan, folder) as (fleet, watchdog, _):
-            runner = GroupRunner(fleet.pool, fleet.engines, folder.journal, config.run.seed)
+            runner = GroupRunner(fleet.pools, fleet.engines, folder.journal, config.run.seed)
             evaluation = await Evaluator(plan, runner, folder, watchdog).evaluate(0)
             folder.metrics.write([{"training_step": 0, **evaluation.metrics(), "format": FORMAT}])
     return evaluation, path
@@ -119,10 +123,12 @@ async def run_loadtest(plan: Plan, load: Load) -> Verdict:
     with open_run_folder(path, config) as folder:
         async with _started(plan, folder) as (fleet, watchdog, _), watchdog.phase("load"):
             began = time.time()
-            endings = await run_load(load, plan.eval_tasks[0], fleet.pool, folder.journal)
+            endings = await run_load(load, plan.eval_tasks[0], fleet.pools.by_source[""], folder.journal)
         async with opened_backend(config.sandbox) as backend:
             leaked = await list_sandboxes(backend, {"run": folder.run_id})
         events = (event for event in read_lines(path / "events.jsonl") if event["time"] >= began)
-        verdict = judge(load, endings, events, len(leaked), int(fleet.pool.stats()["in_use_peak"]), str(path))
+        verdict = judge(
+            load, endings, events, len(leaked), int(fleet.pools.by_source[""].stats()["in_use_peak"]), str(path)
+        )
         folder.journal.emit("loadtest_judged", **asdict(verdict))
     return verdict

@@ -1,10 +1,14 @@
 """sandloop's public names. Importing them loads neither torch nor Ray."""
 
-from actors.envs.protocol import Environment, EpisodeSandbox, Generate, Grade, Reply
-from actors.errors import BadInputError, RunError, TaskBrokenError
+from actors.envs.protocol import EpisodeSandbox, Grade
+from actors.envs.tools import Environment, ToolError, tool
+from actors.errors import BadInputError, OutOfTokensError, RunError, TaskBrokenError
 from actors.records import Blame, Episode, File, Outcome, Task, Turn
+from actors.tokens.generate import Generate, Reply
+from orchestrator.compat.trl import TrlRollouts
 from orchestrator.config import Config, load_config
 from orchestrator.jobs import evaluate, train
+from orchestrator.service import Group, RolloutService
 
 __all__ = [
     "BadInputError",
@@ -16,13 +20,19 @@ __all__ = [
     "File",
     "Generate",
     "Grade",
+    "Group",
+    "OutOfTokensError",
     "Outcome",
     "Reply",
+    "RolloutService",
     "RunError",
     "Task",
     "TaskBrokenError",
+    "ToolError",
+    "TrlRollouts",
     "Turn",
     "evaluate",
     "load_config",
+    "tool",
     "train",
 ]

@@ -80,7 +80,7 @@ async def measure(settings: SandboxSettings, count: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("backends", nargs="*", default=list(BACKENDS))
+    parser.add_argument("backends", nargs="*", default=[name for name in BACKENDS if name != "none"])
     parser.add_argument("--sandboxes", type=int, default=256)
     parser.add_argument("--real", action="store_true")
     parser.add_argument("--json", action="store_true")

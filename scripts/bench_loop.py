@@ -63,11 +63,11 @@ async def run(**settings: Any) -> dict[str, Any]:
     config = load_config(None, usual | LATENCIES | settings)
     test = File(b'echo 1 > "$SANDLOOP_VERIFIER/reward.txt"')
     task = Task("task", "terminal", ({"role": "user", "content": "Go."},), {"tests/test.sh": test})
-    plan, lengths, times, in_use = Plan(config, [task], [], 1.0), [], [], []
+    plan, lengths, times, in_use = Plan(config, [task], []), [], [], []
     with tempfile.TemporaryDirectory() as path, open_run_folder(Path(path), config) as folder:
         watchdog = Watchdog(config.watchdog, folder.journal.emit)
         async with running_fleet(replace(plan, train_tasks=[]), folder, watchdog) as fleet:
-            runner, began = GroupRunner(fleet.pool, fleet.engines, folder.journal, 0), time.monotonic()
+            runner, began = GroupRunner(fleet.pools, fleet.engines, folder.journal, 0), time.monotonic()
             async with Rollouts(plan, runner, folder, watchdog) as rollouts:
                 async for harvest in rollouts.batches():
                     await asyncio.sleep(LEARNER_SECONDS)
@@ -76,7 +76,7 @@ async def run(**settings: Any) -> dict[str, Any]:
                     rollouts.advance(harvest.batch.step)
                     lengths.append([(len(one.episode.turns), one.episode.deaths > 0) for one in harvest.trained])
                     times.append(time.monotonic() - began)
-                    in_use.append(fleet.pool.stats()["in_use"])
+                    in_use.append(fleet.pools.by_source[""].stats()["in_use"])
     trained = [episode for step in lengths for episode in step]
     turns = statistics.fmean(turns for turns, _ in trained)
     # From the step at which the first wave's last group can have ended, to the last with new groups still starting.

@@ -12,8 +12,9 @@ from typing import Any
 
 import psutil
 
-from actors.envs.protocol import EpisodeSandbox, Generate
+from actors.envs.protocol import EpisodeSandbox
 from actors.records import Assignment, Task
+from actors.tokens.generate import Generate
 from orchestrator.cluster.ray_environment import prepare_ray_environment
 from orchestrator.config import load_config
 from orchestrator.plan import Plan
@@ -21,21 +22,6 @@ from orchestrator.run_folder import open_run_folder
 
 WORKERS, EPISODES = 2, 32_768
 _arrived, _all_here = 0, asyncio.Event()
-
-
-class InMemory:
-    name, provides, id, outlives_worker = "in-memory", frozenset(), "none", False
-
-    def __init__(self, settings: object) -> None:
-        pass
-
-    async def create(self, spec: object) -> "InMemory":
-        return self
-
-    async def destroy(self) -> None:
-        pass
-
-    close = renew = destroy
 
 
 async def rollout(task: Task, sandbox: EpisodeSandbox, generate: Generate) -> float:
@@ -55,12 +41,12 @@ async def measure(slots: int) -> dict[str, Any]:
     from orchestrator.telemetry.watchdog import Watchdog
 
     settings = {"pool.size": slots, "pool.workers": WORKERS, "env.kind": "bench_slots:rollout"}
-    settings |= {"sandbox.backend": "bench_slots:InMemory", "engine.kind": "scripted"}
+    settings |= {"sandbox.backend": "none", "engine.kind": "scripted"}
     config = load_config(None, settings | {"engine.script": [str(slots // WORKERS)]})
     task, numbers = Task("task", "any", ({"role": "user", "content": "Go."},)), iter(range(EPISODES))
     with tempfile.TemporaryDirectory() as path, open_run_folder(Path(path), config) as folder:
         watchdog = Watchdog(config.watchdog, folder.journal.emit)
-        async with running_fleet(Plan(config, [], [task], 1.0), folder, watchdog) as fleet:
+        async with running_fleet(Plan(config, [], [task]), folder, watchdog) as fleet:
             processes = [psutil.Process(), *[psutil.Process((await actor.ping())[1]) for actor in fleet.actors]]
 
             def memory() -> int:
@@ -68,7 +54,7 @@ async def measure(slots: int) -> dict[str, Any]:
 
             async def fill_a_slot() -> None:
                 for number in numbers:
-                    episode = await fleet.pool.run(task, Assignment(str(number), "group", seed=number))
+                    episode = await fleet.pools.run(task, Assignment(str(number), "group", seed=number))
                     assert episode.reward == 1, episode.detail
                     folder.journal.episodes_ended([episode])
 
@@ -78,7 +64,7 @@ async def measure(slots: int) -> dict[str, Any]:
                 peak = max(peak, memory())
             running.result()
             return {
-                "in_use_peak": fleet.pool.stats()["in_use_peak"],
+                "in_use_peak": fleet.pools.by_source[""].stats()["in_use_peak"],
                 "ms_an_episode": (time.monotonic() - began) / EPISODES * 1e3,
                 "kb_a_slot_above_idle": (peak - idle) / slots / 1e3,
             }

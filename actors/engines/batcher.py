@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from actors.engines.draft import Draft
 from actors.engines.prefix_tree import Path, PrefixTree
 from actors.engines.protocol import Request
+from actors.engines.shaping import shaped
 from actors.modeling.attention import Branch, KeyValueCache, TreeLayout
 
 # Long enough to keep the matrix products efficient, short enough that running replies are not held up for long.
@@ -73,9 +74,11 @@ class Batcher:
         distributions: dict[tuple[int, float], _Distribution] = {}
         for job in ready:
             key = row, temperature = kept[rows[job.path.slots[-1]]], job.request.temperature
-            if key not in distributions:
-                distributions[key] = _Distribution(logits[row], temperature)
-            token, logprob = distributions[key].draw(job.random)
+            if job.request.shaping:
+                distribution = _Distribution(shaped(logits[row], job.request, job.draft.ids), temperature)
+            else:
+                distribution = distributions[key] = distributions.get(key) or _Distribution(logits[row], temperature)
+            token, logprob = distribution.draw(job.random)
             if job.draft.add(token, logprob, version):
                 finished.append(job)
             else:

@@ -24,8 +24,6 @@ class Vocabulary:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
-    """Temperature is the only sampling setting, because the learner must reproduce each token's probability."""
-
     prompt_ids: NDArray[np.int32]
     max_tokens: int
     temperature: float = 1.0
@@ -36,6 +34,10 @@ class Request:
     cache_version: int = 0
     """Requests share cached prefixes only if this is equal, so a new group never reads older weights' cache."""
     turn: int = 0
+    stop: tuple[str, ...] = ()
+    """It also ends with the token that completes any of these."""
+    shaping: Mapping[str, float] = field(default_factory=dict)
+    """`top_p` and the like, by vLLM's names. Empty if it is trained: the learner must reproduce each probability."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -12,6 +12,7 @@ from actors.settings import Delay, Duration, Settings, Size
 ENGINES = {
     "vllm": "actors.engines.vllm:VllmEngine",
     "transformers": "actors.engines.transformers:TransformersEngine",
+    "server": "actors.engines.server:ServerEngine",
     "scripted": "actors.engines.scripted:ScriptedEngine",
 }
 
@@ -19,7 +20,7 @@ ENGINES = {
 class EngineSettings(Settings):
     kind: Annotated[str, AfterValidator(lambda name: check_name(name, ENGINES))] = Field(
         "auto",
-        description="`vllm`, `transformers`, `scripted` or `package.module:Name`. "
+        description="`vllm`, `transformers`, `server`, `scripted` or `package.module:Name`. "
         "`auto` is `vllm` on GPUs and `transformers` otherwise.",
     )
     count: int = Field(1, ge=1, description="Engine actors. Each takes one GPU where there are GPUs.")
@@ -27,6 +28,9 @@ class EngineSettings(Settings):
     cache: Size = Field(2 << 30, description="Memory for keys and values, except for vLLM on a GPU.")
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="vLLM's share of its GPU's memory.")
     timeout: Duration = Field(600, description="An engine that is silent, or loads weights, for this long is given up.")
+    url: str | None = Field(
+        None, pattern="^https?://", description="For `server`: a running vLLM server. `VLLM_API_KEY` is sent to it."
+    )
     script: list[str | Annotated[list[str], Field(min_length=1)]] = Field(
         [], description="For `scripted`: the reply at each turn, or a list to draw it from. The last one repeats."
     )
@@ -43,3 +47,4 @@ class EngineSpec:
     hardware: Hardware
     max_tokens: int
     """The longest conversation that it will be sent."""
+    temperature: float = 1.0

@@ -109,6 +109,7 @@ class VllmEngine:
             ignore_eos=True,  # Its own idea of the end token may not be one of those.
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
+            **request.shaping,
         )
         prompt = {"prompt_token_ids": request.prompt_ids.tolist(), "cache_salt": f"version-{request.cache_version}"}
         draft = Draft(request, self._tokenizer, self._vocabulary.end_ids)

@@ -4,8 +4,8 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from actors.envs.protocol import Reply
 from actors.sandboxes.protocol import CommandResult
+from actors.tokens.generate import Reply
 from actors.tokens.tool_calls import MalformedCallError, ToolCall, fenced_blocks
 
 SUBMIT_MARKER = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"

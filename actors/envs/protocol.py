@@ -1,41 +1,12 @@
 """What an environment is given, and what it returns. It knows nothing of Ray, tokens or retries."""
 
-from collections.abc import Mapping, Sequence
+import socket
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from actors.records import GraderLog, Message, Need, Outcome, Task, Turn
+from actors.records import GraderLog, Need, Outcome, Task, Turn
 from actors.sandboxes.protocol import Grader, Shell
-from actors.tokens.tool_calls import ToolCall
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    text: str
-    """Without the reasoning."""
-    message: Message
-    """Append this to the history as it is, so that the next turn continues the same tokens."""
-    tool_calls: tuple[ToolCall, ...] = ()
-    malformed: str | None = None
-    """Why the tool calls could not be read, in words for the model."""
-    truncated: bool = False
-
-
-class Generate(Protocol):
-    """The policy. It keeps the tokens of every call."""
-
-    @property
-    def has_tools(self) -> bool:
-        """Whether the model's template has tool calls in a form that can be read."""
-
-    async def __call__(
-        self,
-        messages: Sequence[Message],
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        stop_after: tuple[str, ...] = (),
-    ) -> Reply:
-        """Reply to the whole history. Raises `OutOfTokensError` when there is no room left."""
+from actors.tokens.generate import Generate
 
 
 class EpisodeSandbox(Shell, Protocol):
@@ -48,6 +19,9 @@ class EpisodeSandbox(Shell, Protocol):
 
     async def grader(self) -> Grader: ...
 
+    async def listen(self) -> socket.socket:
+        """A listening socket on the sandbox's loopback, if it provides `Need.LISTENER`. The caller closes it."""
+
     def record(self, entry: Turn | GraderLog) -> None:
         """Keep this with the episode, however it ends."""
 
@@ -58,8 +32,11 @@ class Grade:
     outcome: Outcome = Outcome.SUBMITTED
 
 
-class Environment(Protocol):
-    """Constructed with `EnvSettings`. One instance serves many episodes at once."""
+class Rollout(Protocol):
+    """An environment in its general form. Constructed with `EnvSettings`; one instance serves many episodes at once.
+
+    It may also set `needs_sandbox` or `recoverable` to False, and name `host_paths` that local sandboxes must see.
+    """
 
     lowest_reward: float
     highest_reward: float

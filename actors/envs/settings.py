@@ -11,6 +11,9 @@ from actors.settings import Duration, Settings
 ENVIRONMENTS = {
     "terminal": "actors.envs.terminal:TerminalEnvironment",
     "code": "actors.envs.code.environment:CodeEnvironment",
+    "agent": "actors.envs.agent.environment:AgentEnvironment",
+    "openenv": "actors.envs.openenv:OpenEnvEnvironment",
+    "reply": "actors.envs.reply:ReplyEnvironment",
 }
 DEFAULT_MAX_TURNS = 64
 DEFAULT_GRADER_TIMEOUT = 600.0
@@ -18,12 +21,16 @@ DEFAULT_GRADER_TIMEOUT = 600.0
 
 class EnvSettings(Settings):
     kind: Annotated[str, AfterValidator(lambda name: check_name(name, ENVIRONMENTS))] = Field(
-        "auto", description="`terminal`, `code` or `package.module:Name`. `auto` goes by the tasks' format."
+        "auto",
+        description="`terminal`, `code`, `agent`, `openenv`, `reply` or `package.module:Name`. `auto` goes by `agent`, "
+        "`command` and `url`, and then by the tasks' format.",
     )
     system_prompt: str | None = Field(None, description="Replaces the task's system message, or the default one.")
     max_turns: int | None = Field(None, ge=1, description="Replies in an episode. Unset: the task's limit, else 64.")
     command_timeout: Duration | None = Field(
-        None, description="For one command (unset: 120 s), or for one test's call of a code answer (unset: 20 s)."
+        None,
+        description="For one command or OpenEnv step (unset: 120 s), one test's call of a code answer (20 s), or a "
+        "whole agent, without its waits for the model (the task's limit, else an hour).",
     )
     grader_timeout: Duration | None = Field(
         None, description="For all the tests. Unset: the task's, and at least 600 s."
@@ -56,7 +63,34 @@ class EnvSettings(Settings):
     rewards: Literal["binary", "shaped"] = Field(
         "binary", description="For `code`: 1 and 0, or +1 pass, -0.5 failed or raised, -1 does not parse."
     )
+    agent: Literal["opencode", "claude-code", "mini-swe-agent"] | None = Field(
+        None, description="For `agent`: `opencode`, `claude-code` or `mini-swe-agent`."
+    )
+    agent_path: str | None = Field(None, description="Your copy of it on the workers' nodes. Unset: from `PATH`.")
+    slim: bool = Field(False, description="Give that agent a short prompt, only its shell tool, and no compaction.")
+    command: str | None = Field(None, description="For `agent`: any other, in bash. It gets the instruction on stdin.")
+    url: str | None = Field(None, pattern="^(http|ws)s?://[^/]", description="For `openenv`: the server.")
+    reward: str | None = Field(
+        None, pattern=":", description="A function, as `package.module:name`, that has the last word on each reward."
+    )
+    lowest_reward: float | None = Field(None, description="What a policy's fault earns. Unset: the environment's own.")
+    highest_reward: float | None = Field(None, description="What counts as a pass. Unset: the environment's own.")
     options: dict[str, Any] = Field({}, description="Settings for an environment of your own.")
+
+    @property
+    def stated_kind(self) -> str:
+        """`auto` only where the tasks decide."""
+        implied = "agent" if self.agent or self.command else "openenv" if self.url else "auto"
+        return implied if self.kind == "auto" else self.kind
+
+    @property
+    def takes_plain_rows(self) -> bool:
+        """Whether tasks without tests can be graded."""
+        return bool(self.reward) or ":" in self.kind or self.stated_kind in ("openenv", "reply")
+
+    def for_judging_code(self) -> "EnvSettings":
+        """An agent's timeout is not that of a test's call."""
+        return self.model_copy(update={"command_timeout": None})
 
     def grader_timeout_for(self, task: Task) -> float:
         return self.grader_timeout or max(task.grader_timeout or 0, DEFAULT_GRADER_TIMEOUT)

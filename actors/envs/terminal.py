@@ -8,18 +8,19 @@ import time
 
 from actors.envs.bash_tool import FENCED, SUBMIT_MARKER, TOOLS, commands_in, observation_of, with_shell_state
 from actors.envs.breaker import Breaker
-from actors.envs.protocol import EpisodeSandbox, Generate, Grade
+from actors.envs.protocol import EpisodeSandbox, Grade
 from actors.envs.settings import DEFAULT_MAX_TURNS, EnvSettings
 from actors.envs.terminal_grader import TEST_SCRIPT, grade
 from actors.errors import EpisodeError, OutOfTokensError, TaskBrokenError
 from actors.records import Need, Outcome, Task, Turn
+from actors.tokens.generate import Generate
 from actors.tokens.tool_calls import FENCE_STOP, MalformedCallError
 
 _COMMAND_TIMEOUT = 120.0
 _SET_UP_TIMEOUT = 600.0
 
 
-def _start_folder(task: Task, sandbox: EpisodeSandbox) -> str:
+def start_folder(task: Task, sandbox: EpisodeSandbox) -> str:
     return (task.workdir or "/app") if Need.PRIVATE_PATHS in sandbox.provides else "."
 
 
@@ -62,7 +63,7 @@ class TerminalEnvironment:
             await sandbox.ready()  # A broken task must not pass for a bad policy.
             return Grade(self.lowest_reward, outcome)
         timeout = self._settings.grader_timeout_for(task)
-        return Grade(await grade(task, sandbox, _start_folder(task, sandbox), session.last_output, timeout), outcome)
+        return Grade(await grade(task, sandbox, start_folder(task, sandbox), session.last_output, timeout), outcome)
 
 
 class _Session:
@@ -102,7 +103,7 @@ class _Session:
         return Outcome.TURN_LIMIT
 
     async def _run(self, command: str) -> str:
-        script = with_shell_state(command, _start_folder(self._task, self._sandbox))
+        script = with_shell_state(command, start_folder(self._task, self._sandbox))
         timeout = self._settings.command_timeout or _COMMAND_TIMEOUT
         await self._sandbox.ready()  # The wait for it is not the agent's time.
         started = time.monotonic()

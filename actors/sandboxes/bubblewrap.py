@@ -15,6 +15,7 @@ import shutil
 import socket
 from pathlib import Path
 
+from actors.errors import SandboxLostError
 from actors.records import Need
 from actors.sandboxes.local import supervisor
 from actors.sandboxes.local.base import ETC_FILES, NOBODY, LocalBackend, LocalSandbox, can_become
@@ -31,13 +32,19 @@ _SHARED_MEMORY = 64 << 20
 # The program comes over the socket, because the file may be where the sandbox's user cannot read.
 _BOOTSTRAP = "import os\nb=b''\nwhile len(b)<{0}:b+=os.read(0,{0}-len(b))or os._exit(1)\nexec(b)"
 
+# A socket stays in the network namespace in which it was made, so the worker can serve this one from outside.
+_LISTEN = (
+    "import socket; server = socket.create_server(('127.0.0.1', 0));"
+    "socket.send_fds(socket.socket(fileno=0), [b'.'], [server.fileno()])"
+)
+
 # The keeper's stdin is the grader's socket. It ends, and with it every namespace, when the worker closes that
 # or the agent's supervisor ends.
 _KEEPER = """
 trap exit USR1
 {{ {agent}; kill -USR1 $$; }} <&{agent_fd} {agent_fd}<&- &
 exec {agent_fd}<&-
-read -r bootstrap || exit
+while read -r bootstrap || exit; [[ $bootstrap == listen ]]; do {listen} || exit; done
 shopt -s dotglob nullglob
 for path in {candidates}; do
   name=${{path#/files}}
@@ -61,22 +68,22 @@ def _program(name: str) -> str:
 
 class Bubblewrap(LocalBackend):
     name = "bubblewrap"
-    provides = frozenset({Need.PRIVATE_PATHS})
+    provides = frozenset({Need.PRIVATE_PATHS, Need.LISTENER})
 
     def __init__(self, settings: SandboxSettings) -> None:
         self._bwrap = os.path.realpath(_program("bwrap"))
         super().__init__(settings)
         self.supervisor_source = Path(supervisor.__file__).read_text()
-        self._sources = {path: path for path in self.python.paths}
+        self._sources = {path: path for path in self.shared}
         self._as_user = self._drop_root() if can_become(NOBODY) else []
 
     def _drop_root(self) -> list[str]:
         """Started by root, bubblewrap would ignore the process limit and leave /proc/sys writable."""
         drop = [_program("setpriv"), f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-        if open_to_all(*self.python.paths):
+        if open_to_all(*self.shared):
             return drop
         # That user cannot enter root's home, so root first mounts the interpreter where it can, in private.
-        self._sources = {path: f"/dev/shm/{index}" for index, path in enumerate(self.python.paths)}
+        self._sources = {path: f"/dev/shm/{index}" for index, path in enumerate(self.shared)}
         steps = [f"PATH={SYSTEM_PATH}", "mount -t tmpfs none /dev/shm"]
         for path, staged in self._sources.items():
             make = "mkdir" if os.path.isdir(path) else ": >"
@@ -117,6 +124,7 @@ class Bubblewrap(LocalBackend):
         script = _KEEPER.format(
             agent=" ".join(agent),
             agent_fd=agent_fd,
+            listen=shlex.join([self.python.executable, "-I", "-S", "-c", _LISTEN]),
             candidates=" ".join(shlex.quote(f"/files{folder}".rstrip("/")) + "/*" for folder in sorted(above)),
             private="|".join(map(shlex.quote, sorted(unshared))),
             grader_mounts=grader[0],
@@ -150,6 +158,25 @@ class _BubblewrapSandbox(LocalSandbox):
             self._agent = await Channel.open(agent, program)
             argv = self._backend.command_line(agent_end.fileno(), program, self._online, self._label)
             self._keeper = Process(argv, stdin=grader_end.fileno(), pass_fds=[agent_end.fileno()])
+
+    async def listen(self) -> socket.socket:
+        """For before the grader starts, whose socket it borrows."""
+        keeper, loop, answered = self._grader_socket, asyncio.get_running_loop(), asyncio.Event()
+        assert keeper is not None and self._grader is None
+        try:
+            # A copy, since `destroy` may close the socket while the loop watches it.
+            with keeper.dup() as ours:
+                ours.sendall(b"listen\n")
+                loop.add_reader(ours, answered.set)
+                try:
+                    await answered.wait()
+                finally:
+                    loop.remove_reader(ours)
+                (descriptor,) = socket.recv_fds(ours, 1, 1)[1]
+        except (OSError, ValueError):
+            raise SandboxLostError(self.errors() or "the sandbox is gone") from None
+        os.set_inheritable(descriptor, False)
+        return socket.socket(fileno=descriptor)
 
     async def _start_grader(self) -> GraderChannel:
         assert self._grader_socket is not None

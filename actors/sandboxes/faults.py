@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import random
+import socket
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from actors.errors import EpisodeError, SandboxLostError, ServiceFullError
 from actors.records import File
@@ -14,6 +15,7 @@ from actors.sandboxes.protocol import (
     Backend,
     CommandResult,
     Grader,
+    Listening,
     Sandbox,
     SandboxSpec,
     Shell,
@@ -63,6 +65,9 @@ class _Mortal(_Slow):
         if self._place not in self._held:
             raise SandboxLostError("the sandbox is gone")
         return _SlowGrader(await self._sandbox.grader(), self._latency)
+
+    async def listen(self) -> socket.socket:
+        return await cast(Listening, self._sandbox).listen()
 
     async def probe(self) -> None:
         await self._sandbox.probe()

@@ -82,7 +82,7 @@ class _NonoSandbox(LocalSandbox):
         return [str(folder) for folder in folders]
 
     def _supervise(self, *grader_folders: str) -> socket.socket:
-        settings, python = self._backend.settings, self._backend.python
+        settings, shared = self._backend.settings, self._backend.shared
         links, work, home, temporary = (str(self._folder / name) for name in ("bin", "work", "home", "tmp"))
         config = self._supervisor_config(work, links, {"HOME": home, "TMPDIR": temporary}, bool(grader_folders))
         if self._uid in _SPARE_UIDS:
@@ -90,12 +90,12 @@ class _NonoSandbox(LocalSandbox):
         config |= {
             "folder": str(self._folder),
             "nono_folder": self._backend.nono_folder,
-            "readable": [*SYSTEM_FOLDERS, *ETC_FILES, *python.paths, links],
+            "readable": [*SYSTEM_FOLDERS, *ETC_FILES, *shared, links],
             "writable": [*_DEVICES, work, home, temporary, *grader_folders],
             "network": self._online,
             "disk": settings.disk,
             "uid": self._uid,
-            "pass_closed_folders": not open_to_all(self._folder, *python.paths),
+            "pass_closed_folders": not open_to_all(self._folder, *shared),
         }
         ours, theirs = socket.socketpair()
         with theirs:

@@ -4,6 +4,7 @@ A call raises `SandboxLostError` when the sandbox is gone, and `MemoryLimitError
 limit ended it. A call to a frozen sandbox may never return, so the worker puts its own deadline around each.
 """
 
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -93,6 +94,13 @@ class Sandbox(Shell, Protocol):
 
     async def destroy(self) -> None:
         """End every process and remove every file. Quiet if the sandbox is already gone."""
+
+
+class Listening(Protocol):
+    """A sandbox of a backend that provides `Need.LISTENER`."""
+
+    async def listen(self) -> socket.socket:
+        """A listening socket on the sandbox's loopback, which it reaches even without a network."""
 
 
 class Backend(Protocol):

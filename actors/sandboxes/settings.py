@@ -1,5 +1,6 @@
 """The `sandbox` section, and a table in it for each service."""
 
+import os
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
@@ -15,6 +16,7 @@ BACKENDS = LOCAL_BACKENDS | {
     "apptainer": "actors.sandboxes.apptainer:Apptainer",
     "huggingface": "actors.sandboxes.huggingface:HuggingFace",
     "aio": "actors.sandboxes.aio:Aio",
+    "none": "actors.sandboxes.none:NoBackend",
 }
 
 
@@ -24,6 +26,12 @@ def _a_tag(value: str) -> str:
     if not (plain and len(value) <= 63 and value[0].isalnum() and value[-1].isalnum()):
         raise ValueError("should be at most 63 letters, digits and -_. with a letter or digit at each end")
     return value
+
+
+def _absolute(path: str) -> str:
+    if (path := os.path.abspath(os.path.expanduser(path))) == "/":
+        raise ValueError("should not be the whole machine")
+    return path
 
 
 def _docker_hosts(hosts: list[str]) -> list[str]:
@@ -95,7 +103,7 @@ class SandboxSettings(Settings):
     backend: Annotated[str, AfterValidator(lambda name: check_name(name, BACKENDS))] = Field(
         "auto",
         description=f"{', '.join(f'`{name}`' for name in BACKENDS)} or `package.module:Name`. "
-        "`auto` takes whichever of the first two works.",
+        "`auto` takes whichever of the first two works. An environment that runs nothing gets `none`.",
     )
     app: Annotated[str, AfterValidator(_a_tag)] = Field(
         "sandloop", description="A tag on every sandbox, by which `sandloop janitor` finds those of many runs."
@@ -113,6 +121,9 @@ class SandboxSettings(Settings):
         None,
         description="The interpreter or virtual environment behind `python3` in local sandboxes. "
         "Unset: the system's, else the one that runs sandloop.",
+    )
+    share: list[Annotated[str, AfterValidator(_absolute)]] = Field(
+        [], description="Files and folders of the node that local sandboxes may read and run, at the same paths."
     )
     ignore_needs: bool = Field(
         False, description="Run tasks even though the backend lacks their image or private paths."

@@ -16,7 +16,8 @@ from tokenizers import Tokenizer
 from actors.engines.protocol import Vocabulary
 from actors.errors import TaskBrokenError
 from actors.records import Message
-from actors.tokens.tool_calls import ToolFormat
+from actors.tokens.prompted_tools import with_results_from_the_user, with_tools_described
+from actors.tokens.tool_calls import ToolCall, ToolFormat, written
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -31,6 +32,11 @@ def _raise(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _arguments_of(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    arguments = function.get("arguments") or {}
+    return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
 
 
 def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:
@@ -52,6 +58,7 @@ class ChatTemplate:
         self._markers = _any_of(markers)
         self._special = _any_of([token.content for token in added.values() if token.special])
         self._shield = f"\ue000{secrets.token_hex(8)}"
+        self._stand_in_reply = f"{_REPLY}-{secrets.token_hex(8)}"
         jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
         jinja.filters["tojson"] = _to_json
         jinja.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
@@ -75,7 +82,10 @@ class ChatTemplate:
     def opening(self, messages: Sequence[Message], tools: Tools | None) -> list[int]:
         """The prompt for the first reply. Its author may use markers such as `<think>`, but no special token."""
         shielded = [self._shielded(m, self._markers if m["role"] == "tool" else self._special) for m in messages]
-        return self._encode(self._render(shielded, tools))
+        if tools and not self.tool_format:
+            shielded, tools = with_tools_described(with_results_from_the_user(shielded), tools), None
+            shielded[0] = self._shielded(shielded[0], self._special)
+        return self._encode(self._render(shielded, self._shielded_texts(tools, self._special)))
 
     def continuation(self, messages: Sequence[Message], tools: Tools | None) -> list[int]:
         """All that follows a reply's text, from its end token to the start of the next reply.
@@ -83,23 +93,40 @@ class ChatTemplate:
         It is rendered after a stand-in history: templates rewrite earlier turns, and the real ones must stay as they
         were sampled. The cost does not grow with the conversation either.
         """
-        stand_in = [{"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY}]
-        text = self._render([*stand_in, *(self._shielded(message, self._markers) for message in messages)], tools)
-        return self._encode(text.partition(_REPLY)[2])
+        stand_in = [{"role": "user", "content": "."}, {"role": "assistant", "content": self._stand_in_reply}]
+        shielded = [self._shielded(message, self._markers) for message in messages]
+        if tools and not self.tool_format:
+            shielded, tools = with_results_from_the_user(shielded), None
+        text = self._render([*stand_in, *shielded], tools)
+        return self._encode(text.partition(self._stand_in_reply)[2])
 
     def _render(self, messages: Sequence[Message], tools: Tools | None) -> str:
         try:
             return self._template.render(messages=messages, tools=tools, add_generation_prompt=True)
-        except TemplateError as error:
+        except Exception as error:  # A template is a program, and an odd tool can make it fail in any way.
             raise TaskBrokenError(f"the model's chat template refuses these messages: {error}") from error
 
     def _shielded(self, message: Message, tokens: re.Pattern[str]) -> Message:
+        """Calls that the model did not write in this episode become text, since some templates would drop them."""
+        shielded = {key: self._shielded_texts(value, tokens) for key, value in message.items()}
+        functions = [call.get("function", call) for call in shielded.pop("tool_calls", None) or ()]
+        if calls := [ToolCall(function["name"], _arguments_of(function)) for function in functions]:
+            texts = [shielded.get("content"), *(written(call, self.tool_format or "json") for call in calls)]
+            shielded["content"] = self._shielded_texts("\n".join(filter(None, texts)), self._special)
+        return shielded
+
+    def _shielded_texts(self, value: Any, tokens: re.Pattern[str]) -> Any:
         """Breaks each token's spelling, so that neither the template nor the tokenizer recognises it."""
-        if not isinstance(content := message.get("content"), str):
-            return message
+        if isinstance(value, Mapping):
+            return {self._shielded_texts(k, tokens): self._shielded_texts(v, tokens) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._shielded_texts(item, tokens) for item in value]
+        if not isinstance(value, str):
+            return value
         # A lone surrogate, which JSON can carry, cannot be encoded.
-        content = content.encode(errors="replace").decode()
-        return {**message, "content": tokens.sub(lambda token: token[0][0] + self._shield + token[0][1:], content)}
+        return tokens.sub(
+            lambda token: token[0][0] + self._shield + token[0][1:], value.encode(errors="replace").decode()
+        )
 
     @cached_property
     def _text_tokenizer(self) -> Tokenizer:

@@ -1,8 +1,9 @@
 """Reads the actions in a reply: tool calls in Qwen's JSON or XML form, or fenced blocks."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -37,12 +38,27 @@ class FencedBlock:
     closed: bool
 
 
-def without_reasoning(text: str) -> str:
-    """What a model wrote while thinking is not an action."""
-    _, closed, answer = text.partition("</think>")
-    if closed:
-        return answer
-    return "" if text.lstrip().startswith("<think>") else text
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The reasoning, and the rest. What a model wrote while thinking is not an action."""
+    reasoning, closed, answer = text.partition("</think>")
+    if closed or text.lstrip().startswith("<think>"):
+        return reasoning.strip().removeprefix("<think>").strip(), answer
+    return "", text
+
+
+def before_tool_calls(text: str) -> str:
+    return text.partition(_CALL_START)[0]
+
+
+def written(call: ToolCall, form: ToolFormat) -> str:
+    """As the model would write it."""
+    if form == "json":
+        body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+    else:
+        values = {n: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for n, v in call.arguments.items()}
+        parameters = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
+        body = f"<function={call.name}>\n{parameters}</function>"
+    return f"{_CALL_START}\n{body}\n{_CALL_END}"
 
 
 def parse_tool_calls(text: str) -> list[ToolCall]:
@@ -107,3 +123,24 @@ def fenced_blocks(text: str) -> list[FencedBlock]:
         else:
             lines.append(line)
     return blocks if language is None else [*blocks, FencedBlock(language, "\n".join(lines), closed=False)]
+
+
+def with_declared_types(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> ToolCall:
+    """The XML form gives every value as text. Those that the tool declares otherwise are read as JSON."""
+    functions = (tool.get("function", tool) for tool in tools)
+    declared = next(
+        (one.get("parameters", {}).get("properties") for one in functions if one["name"] == call.name), None
+    )
+    arguments = dict(call.arguments)
+    for name, value in call.arguments.items():
+        schema = declared.get(name) if isinstance(declared, dict) else None
+        if isinstance(value, str) and isinstance(schema, dict) and not _takes_text(schema):
+            with contextlib.suppress(ValueError, RecursionError):
+                arguments[name] = json.loads(value.lower() if value in ("True", "False") else value)
+    return ToolCall(call.name, arguments)
+
+
+def _takes_text(schema: Mapping[str, Any]) -> bool:
+    if isinstance(choices := schema.get("anyOf") or schema.get("oneOf"), list):
+        return any(isinstance(choice, dict) and _takes_text(choice) for choice in choices)
+    return "string" in str(schema.get("type", "object" if "$ref" in schema else "string"))

@@ -11,13 +11,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from actors.engines.protocol import Vocabulary
+from actors.envs.loading import LoadedEnvironment
+from actors.errors import BadInputError
+from actors.gateway.gateway import Gateway
+from actors.gateway.wire import Answer, Call
 from actors.records import Assignment, Episode, Event, Need, Task
 from actors.redaction import redact
 from actors.sandboxes.backends import open_backend
 from actors.sandboxes.protocol import Tags
 from actors.tokens.template import ChatTemplate
+from actors.worker.engine_router import EngineRouter, Sampler
 from actors.worker.episode import EpisodeRunner
-from actors.worker.policy import EngineRouter, Policy, Sampler
+from actors.worker.policy import Policy
 from actors.worker.settings import WorkerSpec
 from actors.worker.supplier import Emit, SandboxSupplier
 
@@ -62,6 +67,7 @@ class EnvWorker:
         )
         self._episodes: set[asyncio.Task[Any]] = set()
         self._closing = False
+        self._gateway = Gateway(spec.gateway, spec.route)
         self._warnings = _WarningsAsEvents(self._emit)
 
     def _emit(self, event: str, **fields: Any) -> None:
@@ -74,9 +80,15 @@ class EnvWorker:
             os.environ.setdefault(name, value)
         logging.getLogger("sandloop").addHandler(self._warnings)
         self._template = ChatTemplate(vocabulary, self._spec.rollout.template_variables)
-        backend = await open_backend(self._spec.sandbox)
+        environment, sandbox = LoadedEnvironment(self._spec.env, self._gateway), self._spec.sandbox
+        backend = await open_backend(sandbox.model_copy(update={"share": [*sandbox.share, *environment.host_paths]}))
+        if self._spec.env.kind == "agent" and not (self._spec.route or Need.LISTENER in backend.provides):
+            raise BadInputError(
+                f"sandbox.network: an agent in a {backend.name} sandbox needs it, to reach the gateway. "
+                "With bubblewrap it needs none."
+            )
         self._supplier = SandboxSupplier(backend, self._spec.sandbox, self._spec.tags, self._emit)
-        self._runner = EpisodeRunner(self._spec.env, self._supplier)
+        self._runner = EpisodeRunner(self._spec.env, environment, self._supplier)
         self._emit("worker_started", backend=backend.name, host=socket.gethostname(), pid=os.getpid())
         return backend.name, backend.provides
 
@@ -91,6 +103,10 @@ class EnvWorker:
         self._episodes.add(running)
         running.add_done_callback(self._episodes.discard)
         return replace(await running, segments=policy.segments)
+
+    async def answer(self, call: Call) -> Answer:
+        """For the gateway's router."""
+        return await self._gateway.answer(call)
 
     async def exchange(self, control: Control) -> Report:
         self._engines.update(control.live_engines, control.new_engines)

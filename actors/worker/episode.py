@@ -4,19 +4,19 @@ import asyncio
 import math
 import time
 import traceback
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
-from actors.envs.loading import load_environment
-from actors.envs.protocol import Generate, Grade, Reply
+from actors.envs.loading import LoadedEnvironment
+from actors.envs.protocol import Grade
 from actors.envs.settings import EnvSettings
-from actors.errors import EpisodeError, KilledSandboxError, OutOfTokensError, SandboxLostError
-from actors.records import Assignment, Episode, Message, Outcome, Task
+from actors.errors import EpisodeError, KilledSandboxError, SandboxLostError
+from actors.records import Assignment, Episode, Outcome, Task
 from actors.redaction import redact
-from actors.tokens.template import Tools
+from actors.tokens.generate import Generate
 from actors.worker.blame import reward_without_grade, trials_to_convict
 from actors.worker.episode_sandbox import PreparedSandbox
+from actors.worker.recorder import Recorder, Replay, SurvivedError
 from actors.worker.recovery import RecoveringSandbox, Trouble
 from actors.worker.supplier import SandboxSupplier
 
@@ -24,45 +24,10 @@ INITIAL_DEATH_RATE = 0.02
 _CONTROL_TIMEOUT = 60.0
 
 
-class _Recorder:
-    def __init__(self, generate: Generate) -> None:
-        self._generate, self.has_tools = generate, generate.has_tools
-        self.replies: list[Reply] = []
-        self.ran_out, self.seconds = False, 0.0
-
-    async def __call__(
-        self, messages: Sequence[Message], *, tools: Tools | None = None, stop_after: tuple[str, ...] = ()
-    ) -> Reply:
-        began = time.monotonic()
-        try:
-            self.replies.append(await self._generate(messages, tools=tools, stop_after=stop_after))
-        except OutOfTokensError:
-            self.ran_out = True
-            raise
-        self.seconds += time.monotonic() - began
-        return self.replies[-1]
-
-
-class _SurvivedError(Exception):
-    """The replay got past the turn at which the sandbox had died."""
-
-
-class _Replay:
-    def __init__(self, recorded: _Recorder) -> None:
-        self.has_tools, self._ran_out, self.left = recorded.has_tools, recorded.ran_out, deque(recorded.replies)
-
-    async def __call__(
-        self, messages: Sequence[Message], *, tools: Tools | None = None, stop_after: tuple[str, ...] = ()
-    ) -> Reply:
-        if not self.left:
-            raise OutOfTokensError if self._ran_out else _SurvivedError
-        return self.left.popleft()
-
-
 class EpisodeRunner:
-    def __init__(self, settings: EnvSettings, supplier: SandboxSupplier) -> None:
+    def __init__(self, settings: EnvSettings, environment: LoadedEnvironment, supplier: SandboxSupplier) -> None:
         self._settings, self._supplier = settings, supplier
-        self.environment = load_environment(settings)
+        self.environment = environment
         self.death_rate = INITIAL_DEATH_RATE
         """The chance that a sandbox dies in any one turn, in the whole run."""
 
@@ -73,11 +38,11 @@ class EpisodeRunner:
         settings, started, trouble, sampling = self._settings, time.monotonic(), Trouble(), 0.0
         deadline = asyncio.timeout(settings.episode_timeout)
         episode = Episode(assignment.episode_id, task.id, assignment.group_id, Outcome.INTERNAL_ERROR, image=task.image)
-        recoveries = settings.recoveries * settings.replay
+        recoveries = settings.recoveries * (settings.replay and self.environment.recoverable)
         try:
             async with deadline:
                 while True:
-                    recorder = _Recorder(generate)
+                    recorder = Recorder(generate)
                     sandbox = RecoveringSandbox(self._supplier, self.environment, task, episode.id, recoveries, trouble)
                     try:
                         grade = await self._graded(task, sandbox, recorder, episode.id)
@@ -110,7 +75,7 @@ class EpisodeRunner:
             detail=redact(episode.detail),
             turns=tuple(sandbox.turns),
             grader=sandbox.grader_log,
-            truncated=bool(recorder.replies) and recorder.replies[-1].truncated,
+            truncated=recorder.truncated,
             seconds=time.monotonic() - started,
             deaths=trouble.deaths,
             recoveries=trouble.recoveries,
@@ -123,20 +88,22 @@ class EpisodeRunner:
             },
         )
 
-    async def _graded(self, task: Task, sandbox: RecoveringSandbox, recorder: _Recorder, episode_id: str) -> Grade:
+    async def _graded(self, task: Task, sandbox: RecoveringSandbox, recorder: Recorder, episode_id: str) -> Grade:
         try:
             async with sandbox:
-                result = await self.environment.rollout(task, sandbox, recorder)
+                grade = await self.environment.rollout(task, sandbox, recorder)
+                if grade.outcome is not Outcome.SUBMITTED and not self._settings.grade_at_limit:
+                    return replace(grade, reward=self.environment.lowest_reward)
+                reward = await self.environment.final_reward(task, sandbox, *recorder.last_exchange, grade.reward)
         except SandboxLostError:
             if sandbox.was_set_up and await self._kills_fresh_sandboxes(task, recorder, episode_id):
                 raise KilledSandboxError("its last turn kills every fresh sandbox too") from None
             raise
-        grade = result if isinstance(result, Grade) else Grade(result)
-        if not math.isfinite(grade.reward):
-            raise ValueError(f"the environment returned the reward {grade.reward}")
-        return replace(grade, reward=float(grade.reward))
+        if reward is None or isinstance(reward, str) or not math.isfinite(reward):
+            raise EpisodeError(f"the environment returned the reward {reward!r}")
+        return replace(grade, reward=float(reward))
 
-    async def _kills_fresh_sandboxes(self, task: Task, recorded: _Recorder, episode_id: str) -> bool:
+    async def _kills_fresh_sandboxes(self, task: Task, recorded: Recorder, episode_id: str) -> bool:
         """Without this, a policy could escape a low reward by breaking its sandbox."""
         if not self._settings.replay or not recorded.replies:
             return False
@@ -145,13 +112,15 @@ class EpisodeRunner:
         while (needed := trials_to_convict(self.death_rate)) is not None:
             if deaths >= needed:
                 return await self._works_without_the_policy(task, episode_id)
-            if not await self._dies_again(task, _Replay(recorded), episode_id):
+            if not await self._dies_again(task, Replay(recorded), episode_id):
                 return False
             deaths += 1
         return False
 
     async def _works_without_the_policy(self, task: Task, episode_id: str) -> bool:
         """The control: deaths say nothing about the policy if harmless calls fail too."""
+        if not self.environment.needs_sandbox:
+            return True  # Each trial got as far as the last turn, which is all the control that there is.
         try:
             async with PreparedSandbox(self._supplier, self.environment, task, episode_id) as sandbox:
                 await sandbox.run("true", timeout=_CONTROL_TIMEOUT)
@@ -162,7 +131,7 @@ class EpisodeRunner:
             return False
         return True
 
-    async def _dies_again(self, task: Task, replay: _Replay, episode_id: str) -> bool:
+    async def _dies_again(self, task: Task, replay: Replay, episode_id: str) -> bool:
         try:
             async with PreparedSandbox(self._supplier, self.environment, task, episode_id) as sandbox:
                 await sandbox.ready()
@@ -170,6 +139,6 @@ class EpisodeRunner:
                     await self.environment.rollout(task, sandbox, replay)
                 except SandboxLostError:
                     return not replay.left
-        except (EpisodeError, _SurvivedError):
+        except (EpisodeError, SurvivedError):
             pass
         return False

@@ -1,13 +1,14 @@
 """The sandbox as an environment sees it: prepared in the background, with a deadline on every call."""
 
 import asyncio
+import socket
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
-from actors.envs.protocol import Environment
+from actors.envs.loading import LoadedEnvironment
 from actors.errors import DiskLimitError, MemoryLimitError, SandboxLostError, TaskBrokenError
 from actors.records import File, GraderLog, Task, Turn
-from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader, Sandbox, Shell
+from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader, Listening, Sandbox, Shell
 from actors.worker.supplier import SandboxSupplier
 
 T = TypeVar("T")
@@ -94,6 +95,10 @@ class _GuardedSandbox(_GuardedShell):
         grader = await _watched(sandbox, sandbox.grader(), _TRANSFER_TIMEOUT, self._patience)
         return _GuardedGrader(sandbox, grader, self._patience)
 
+    async def listen(self) -> socket.socket:
+        sandbox, _ = await self._reach_agent()
+        return await _watched(sandbox, cast(Listening, sandbox).listen(), _TRANSFER_TIMEOUT, self._patience)
+
     def record(self, entry: Turn | GraderLog) -> None:
         """Nothing is kept of a set-up or a trial."""
 
@@ -102,7 +107,12 @@ class PreparedSandbox(_GuardedSandbox):
     """Entering starts the create and the set-up. Leaving destroys the sandbox, however far they got."""
 
     def __init__(
-        self, supplier: SandboxSupplier, environment: Environment, task: Task, episode_id: str, urgent: bool = True
+        self,
+        supplier: SandboxSupplier,
+        environment: LoadedEnvironment,
+        task: Task,
+        episode_id: str,
+        urgent: bool = True,
     ) -> None:
         super().__init__(supplier)
         self._supplier, self._environment, self._task, self._episode_id = supplier, environment, task, episode_id

@@ -1,127 +1,161 @@
 """The `generate` of a training episode: it samples from the engines and keeps the tokens."""
 
-import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated, Unpack
 
 import numpy as np
+from pydantic import Field, ValidationError
 
 from actors.engines.protocol import Completion, Request
-from actors.envs.protocol import Reply
-from actors.errors import ActorLostError, EngineLostError, OutOfTokensError, TaskBrokenError
+from actors.errors import OutOfTokensError, PromptTooLongError
 from actors.records import Assignment, Message, Segment
-from actors.tokens.conversation import Conversation
+from actors.settings import Settings
+from actors.tokens.conversation import Conversation, Prompt, Spellings
+from actors.tokens.generate import Options, Reply
 from actors.tokens.template import ChatTemplate, Tools
-from actors.tokens.tool_calls import MalformedCallError, parse_tool_calls, without_reasoning
+from actors.tokens.tool_calls import MalformedCallError, parse_tool_calls, split_reasoning
+from actors.worker.engine_router import EngineRouter
 from actors.worker.settings import RolloutSettings
 
-Sampler = Callable[[Request], Awaitable[Completion]]
+# Text with more characters than this for each token of the limit is refused unread: encoding it would hold up the
+# worker's other episodes.
+_MOST_CHARACTERS = 32
+_Text = Annotated[str, Field(min_length=1)]
 
 
-class EngineRouter:
-    """A worker's view of the engines. An episode stays on its own, for the prefix cache, for as long as that lives."""
+class _Trainable(Settings):
+    """Checked here, since a bad value would fail inside an engine that others share."""
 
-    def __init__(
-        self, engines: Mapping[int, Sampler], on_loss: Callable[[int, str], None], patience: float = 0
-    ) -> None:
-        """`patience` is how long a request waits for a new engine when none is live."""
-        self._live, self._on_loss, self._patience = dict(engines), on_loss, patience
-        self._arrived = asyncio.Event()
-        self.in_flight = 0
+    max_tokens: int | None = Field(None, ge=1)
+    stop: tuple[_Text, ...] = ()
+    stop_after: tuple[_Text, ...] = ()
 
-    def update(self, live: Sequence[int], new: Mapping[int, Sampler]) -> None:
-        self._live = {index: engine for index, engine in {**self._live, **new}.items() if index in live}
-        if new:
-            self._arrived.set()
 
-    async def _has_engine(self) -> bool:
-        if not self._live:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._patience):
-                    while not self._live:
-                        self._arrived.clear()
-                        await self._arrived.wait()
-        return bool(self._live)
+class _Untrained(_Trainable):
+    temperature: float | None = Field(None, ge=0, le=2)
+    seed: int | None = Field(None, ge=0, lt=1 << 63)
+    top_p: float = Field(1, ge=1e-6, le=1)
+    top_k: int = Field(0, ge=0)
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
 
-    async def generate(self, preferred: int, request: Request) -> Completion:
-        why = "every engine is dead"
-        while await self._has_engine():
-            index = preferred if preferred in self._live else sorted(self._live)[preferred % len(self._live)]
-            self.in_flight += 1
-            try:
-                return await self._live[index](request)
-            except (ActorLostError, EngineLostError) as error:
-                why = str(error)
-                if self._live.pop(index, None):
-                    self._on_loss(index, why)
-            finally:
-                self.in_flight -= 1
-        raise EngineLostError(why)
+
+def _checked(options: Options) -> _Untrained:
+    given = {name: value for name, value in options.items() if name not in ("tools", "train")}
+    given |= {name: [given[name]] for name in ("stop", "stop_after") if isinstance(given.get(name), str)}
+    try:
+        overrides = _Untrained.model_validate(given)
+    except ValidationError as error:
+        raise ValueError(f"generate: {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}") from None
+    if options.get("train", True) and (refused := given.keys() - _Trainable.model_fields.keys()):
+        raise ValueError(f"generate: the learner could not reproduce {min(refused)}. Pass train=False with it.")
+    return overrides
 
 
 class Policy:
     def __init__(
         self, template: ChatTemplate, engines: EngineRouter, settings: RolloutSettings, assignment: Assignment
     ) -> None:
-        self._template, self._engines, self._settings, self._assignment = template, engines, settings, assignment
-        self._conversations: list[Conversation] = []
-        self._turns = 0
+        self._template, self._engines, self._assignment = template, engines, assignment
+        self.turn_tokens, self.has_tools = settings.turn_tokens, template.tool_format is not None
+        self._limit = min(settings.max_tokens, template.vocabulary.context_length)
+        self._forget_all()
+
+    def _forget_all(self) -> None:
+        self._in_use: set[Conversation] = set()
+        self._last_replies: dict[Conversation, Message] = {}
+        """Of the conversations that are trained."""
+        self._spellings = Spellings()
+        self._turns = self._calls = 0
 
     def restart(self) -> None:
         """Forget every token, and sample other ones from now on."""
-        self._conversations, self._turns = [], 0
+        self._forget_all()
         self._assignment = replace(self._assignment, seed=self._assignment.seed + (1 << 32))
 
-    @property
-    def has_tools(self) -> bool:
-        return self._template.tool_format is not None
+    def forget(self, reply: Reply) -> None:
+        self._last_replies = {one: last for one, last in self._last_replies.items() if last is not reply.message}
+        self._turns -= 1
 
     @property
     def segments(self) -> tuple[Segment, ...]:
-        return tuple(conversation.segment for conversation in self._conversations)
+        return tuple(conversation.segment for conversation in self._last_replies)
 
-    async def __call__(
-        self, messages: Sequence[Message], *, tools: Tools | None = None, stop_after: tuple[str, ...] = ()
-    ) -> Reply:
-        # Out of the list while it is in use, so that parallel calls from one history become separate segments.
-        conversation = next((c for c in reversed(self._conversations) if c.is_continued_by(messages, tools)), None)
-        if conversation:
-            self._conversations.remove(conversation)
-        conversation = conversation or Conversation(self._template, tools)
+    async def __call__(self, messages: Sequence[Message], **options: Unpack[Options]) -> Reply:
+        overrides, tools, train = _checked(options), options.get("tools") or None, options.get("train", True)
+        conversation = self._conversation_for(messages, tools, train)
+        prompt = self._prompt(conversation, messages, tools, train)
+        request = self._request(prompt, overrides)
+        self._calls, self._turns = self._calls + 1, self._turns + train
+        self._in_use.add(conversation)
         try:
-            return await self._reply(conversation, messages, tools, stop_after)
+            completion = await self._engines.generate(self._assignment.engine, request)
         finally:
-            if conversation.segment.token_ids.size:
-                self._conversations.append(conversation)
-
-    async def _reply(
-        self, conversation: Conversation, messages: Sequence[Message], tools: Tools | None, stop_after: tuple[str, ...]
-    ) -> Reply:
-        prompt, assignment, turn = conversation.prompt(messages), self._assignment, self._turns
-        limit = min(self._settings.max_tokens, self._template.vocabulary.context_length)
-        room = limit - len(prompt.token_ids)
-        if room <= 0:
-            why = f"the prompt has {len(prompt.token_ids)} tokens, and rollout.max_tokens or the model allows {limit}"
-            raise OutOfTokensError(why) if turn else TaskBrokenError(why)
-        self._turns += 1
-        request = Request(
-            prompt.token_ids,
-            max_tokens=min(self._settings.turn_tokens, room),
-            temperature=assignment.temperature,
-            stop_after=stop_after,
-            seed=int(np.random.SeedSequence([assignment.seed, turn]).generate_state(1)[0]),
-            cache_version=assignment.version,
-            turn=turn,
-        )
-        completion = await self._engines.generate(assignment.engine, request)
-        content = conversation.text_of(completion)
-        message = {"role": "assistant", "content": content}
+            self._in_use.discard(conversation)
+        message = {"role": "assistant", "content": conversation.text_of(completion)}
         conversation.record(prompt, completion, message)
+        if train:
+            self._last_replies[conversation] = message
+        return self._read(message, request, completion, tools)
+
+    def _conversation_for(self, messages: Sequence[Message], tools: Tools | None, train: bool) -> Conversation:
+        """The one that the messages continue. Where they branch off, or two calls continue one, a new segment."""
+        best, most = None, 0
+        for conversation in reversed(self._last_replies):
+            shared = conversation.shared_with(messages, tools)
+            if train and shared == len(conversation.segment.messages) and conversation not in self._in_use:
+                best, most = (conversation, shared) if shared >= most else (best, most)
+            elif shared > most:
+                best, most = conversation, shared
+        if best is None:
+            return Conversation(self._template, tools, self._spellings)
+        return best if train and most == len(best.segment.messages) and best not in self._in_use else best.fork(most)
+
+    def _prompt(
+        self, conversation: Conversation, messages: Sequence[Message], tools: Tools | None, train: bool
+    ) -> Prompt:
+        known = len(conversation.segment.messages)
+        characters = sum(len(str(message)) for message in messages[known:])
+        characters += 0 if known else len(str(tools))
+        if characters > _MOST_CHARACTERS * self._limit:
+            size = characters // 4
+        elif (size := len((prompt := conversation.prompt(messages)).token_ids)) < self._limit:
+            return prompt
+        raise (PromptTooLongError if train and not self._turns else OutOfTokensError)(
+            f"the prompt has {size} tokens, and rollout.max_tokens or the model allows {self._limit}", size, self._limit
+        )
+
+    def _request(self, prompt: Prompt, overrides: _Untrained) -> Request:
+        assignment, seed, temperature = self._assignment, overrides.seed, overrides.temperature
+        # Dividing by less would overflow.
+        temperature = assignment.temperature if temperature is None else temperature * (temperature >= 0.01)
+        return Request(
+            prompt.token_ids,
+            max_tokens=min(overrides.max_tokens or self.turn_tokens, self._limit - len(prompt.token_ids)),
+            temperature=temperature,
+            stop_after=overrides.stop_after,
+            stop=overrides.stop,
+            seed=int(np.random.SeedSequence([assignment.seed, self._calls]).generate_state(1)[0])
+            if seed is None
+            else seed,
+            cache_version=assignment.version,
+            turn=self._turns,
+            shaping=overrides.model_dump(exclude={"temperature", "seed", *_Trainable.model_fields}, exclude_unset=True),
+        )
+
+    def _read(self, message: Message, request: Request, completion: Completion, tools: Tools | None) -> Reply:
+        content = message["content"]
+        stopped_at = min((stop for stop in request.stop if stop in content), key=content.index, default=None)
+        content = content.partition(stopped_at)[0] if stopped_at else content
         # Some templates open the reasoning themselves.
-        thinking = self._template.decode(prompt.token_ids[-8:].tolist()).rstrip().endswith("<think>")
-        text = without_reasoning("<think>" + content if thinking else content)
+        thinking = self._template.decode(request.prompt_ids[-8:].tolist()).rstrip().endswith("<think>")
+        reasoning, text = split_reasoning("<think>" + content if thinking else content)
+        sizes = len(request.prompt_ids), len(completion.token_ids)
+        reply = Reply(text, message, (), None, completion.truncated, reasoning, stopped_at, *sizes)
         try:
-            return Reply(text, message, tuple(parse_tool_calls(text)) if tools else (), truncated=completion.truncated)
+            return replace(reply, tool_calls=tuple(parse_tool_calls(text))) if tools else reply
         except MalformedCallError as error:
-            return Reply(text, message, malformed=str(error), truncated=completion.truncated)
+            return replace(reply, malformed=str(error))

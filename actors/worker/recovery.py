@@ -5,13 +5,14 @@ the files come out the same. What lies outside the digest's folders, and what pr
 """
 
 import asyncio
+import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self, TypeVar
 
-from actors.envs.protocol import Environment
+from actors.envs.loading import LoadedEnvironment
 from actors.errors import EpisodeError, SandboxLostError
 from actors.records import File, GraderLog, Need, Task, Turn
 from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader
@@ -60,7 +61,7 @@ class RecoveringSandbox:
     def __init__(
         self,
         supplier: SandboxSupplier,
-        environment: Environment,
+        environment: LoadedEnvironment,
         task: Task,
         episode_id: str,
         recoveries: int,
@@ -143,6 +144,10 @@ class RecoveringSandbox:
 
     async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
         return await self._surviving(lambda sandbox: sandbox.download(path, max_bytes=max_bytes))
+
+    async def listen(self) -> socket.socket:
+        self._journal = None  # A new sandbox would not reach it.
+        return await self._surviving(lambda sandbox: sandbox.listen(), timed=False)
 
     async def grader(self) -> Grader:
         grader = await self._surviving(lambda sandbox: sandbox.grader(), timed=False)

@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import Field
 
 from actors.envs.settings import EnvSettings
+from actors.gateway.gateway import Route
+from actors.gateway.settings import GatewaySettings
 from actors.sandboxes.settings import SandboxSettings
 from actors.settings import Settings
 
@@ -28,3 +30,5 @@ class WorkerSpec:
     """How long a request waits while every engine is being replaced."""
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The service's credentials, for a node that lacks them. In Ray's `runtime_env` they would show in its logs."""
+    gateway: GatewaySettings = field(default_factory=GatewaySettings)
+    route: Route | None = field(default=None, repr=False)

@@ -9,7 +9,7 @@ from typing import Any
 from actors.errors import BadInputError
 from actors.records import Task
 from orchestrator.checkpoints.store import CheckpointStore
-from orchestrator.config import Config, load_config
+from orchestrator.config import OWN_SECTIONS, Config, load_config
 
 ELSEWHERE = "Choose another --run.name or --run.dir, or remove it."
 _EXPERIMENT = ("run.name", "run.seed", "model.*", "tasks.*", "env.*", "rollout.*", "grpo.*", "learner.*")
@@ -17,6 +17,8 @@ _EXPERIMENT = ("run.name", "run.seed", "model.*", "tasks.*", "env.*", "rollout.*
 _OPERATIONAL = (
     *(
         "env.episode_timeout",
+        "env.agent_path",
+        "env.url",
         "env.replay",
         "env.recoveries",
         "env.restarts",
@@ -28,6 +30,16 @@ _OPERATIONAL = (
 
 
 def _experiment(config: Config) -> dict[str, Any]:
+    if not config.environments:
+        return _settings_of(config)
+    found = {key: value for key, value in _settings_of(config).items() if not key.startswith(OWN_SECTIONS)}
+    for name, part in config.parts().items():
+        own = {key: value for key, value in _settings_of(part).items() if key.startswith(OWN_SECTIONS)}
+        found |= {f"environments.{name}.{key}": v for key, v in (own | {"weight": config.weights()[name]}).items()}
+    return found
+
+
+def _settings_of(config: Config) -> dict[str, Any]:
     tables = {name: table for name, table in config.shareable().items() if isinstance(table, dict)}
     flat = {f"{section}.{key}": value for section, table in tables.items() for key, value in table.items()}
     return {

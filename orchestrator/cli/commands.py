@@ -46,7 +46,8 @@ def _number(value: float | None) -> str:
 def _dry_run(plan: Plan) -> Result:
     settings = plan.config.shareable()
     settings["run"]["dir"] = str(plan.config.run.folder)
-    settings["pool"]["workers"] = plan.config.pool.worker_count
+    for tables, part in zip(settings.get("environments", [settings]), plan.config.parts().values(), strict=True):
+        tables["pool"]["workers"] = part.pool.worker_count
     settings["grpo"]["max_staleness"] = plan.config.grpo.staleness_bound
     counts = f"# {len(plan.train_tasks)} tasks to train on, {len(plan.eval_tasks)} to evaluate.\n"
     return Result(settings, counts + tomli_w.dumps(settings).rstrip())
@@ -79,6 +80,7 @@ def _eval(arguments: Namespace, overrides: Overrides) -> Result:
     lines.append(
         f"Mean reward {_number(result.mean_reward)} over {result.episodes} episodes, {result.excluded} excluded."
     )
+    lines += [f"{name}: {_number(own.mean_reward)} over {own.episodes}." for name, own in result.environments.items()]
     lines += [
         "  ".join(f"pass@{k} {chance:.2f}" for k, chance in result.pass_at.items()),
         f"Episodes: {folder}/episodes",
@@ -86,15 +88,17 @@ def _eval(arguments: Namespace, overrides: Overrides) -> Result:
     return Result(asdict(result) | {"run_dir": str(folder)}, "\n".join(lines), ok=result.mean_reward is not None)
 
 
-def _config_for_tasks(source: str, overrides: Overrides) -> Config:
+def _config_for_tasks(arguments: Namespace, overrides: Overrides) -> Config:
+    source = arguments.tasks
     is_config = source.endswith(".toml") or (source in RECIPES and not Path(source).exists())
     if Path(source).name == "task.toml":
         source, is_config = str(Path(source).parent), False
-    return load_config(source, overrides) if is_config else load_config(None, {"tasks.path": source} | overrides)
+    config = load_config(source, overrides) if is_config else load_config(None, {"tasks.path": source} | overrides)
+    return config.part(arguments.environment)
 
 
 def _check(arguments: Namespace, overrides: Overrides) -> Result:
-    result = run_until_signalled(check(_config_for_tasks(arguments.tasks, overrides)))
+    result = run_until_signalled(check(_config_for_tasks(arguments, overrides)))
     lines = _listed([f"{broken.id}: {broken.why}" for broken in result.broken])
     lines.append(f"{result.ok} of {result.tasks} tasks are sound ({result.backend}, {result.seconds:.1f} s).")
     if result.without_solution:
@@ -103,7 +107,7 @@ def _check(arguments: Namespace, overrides: Overrides) -> Result:
 
 
 def _play(arguments: Namespace, overrides: Overrides) -> Result:
-    config = _config_for_tasks(arguments.tasks, overrides)
+    config = _config_for_tasks(arguments, overrides)
     try:
         answer = (
             None if arguments.answer is None else decode_text(Path(arguments.answer).read_bytes(), arguments.answer)
@@ -122,7 +126,9 @@ def _play(arguments: Namespace, overrides: Overrides) -> Result:
 
 
 def _doctor(arguments: Namespace, overrides: Overrides) -> Result:
-    found = run_until_signalled(doctor(load_config(arguments.config, overrides).sandbox, arguments.egress))
+    found = run_until_signalled(
+        doctor(load_config(arguments.config, overrides).part(arguments.environment), arguments.egress)
+    )
     lines = [f"{'ok' if s.ok else 'FAILED':<7}{s.name:<12}{s.seconds:6.2f} s  {s.detail}" for s in found.steps]
     lines.append(f"Fix: {found.fix}" if found.fix else f"The {found.backend} backend works.")
     return Result(asdict(found) | {"ok": not found.fix}, "\n".join(lines), ok=not found.fix)
@@ -133,9 +139,10 @@ def _janitor(arguments: Namespace, overrides: Overrides) -> Result:
         raise BadInputError("--run and --app need a value that is not empty.")
     saved = Path(arguments.run or "", "config.toml")
     source = arguments.config or (saved if arguments.run and saved.is_file() else None)
-    settings = load_config(source, overrides | ({"sandbox.app": arguments.app} if arguments.app else {})).sandbox
+    config = load_config(source, overrides | ({"sandbox.app": arguments.app} if arguments.app else {}))
+    settings = config.part(arguments.environment).sandbox
     tags = {"run": run_id_of(arguments.run)} if arguments.run else {}
-    tags |= {"app": settings.app} if arguments.app or not arguments.run else {}
+    tags |= {"app": arguments.app or settings.app} if arguments.app or not arguments.run else {}
     only_list = arguments.dry_run or not (arguments.run or arguments.app)
     result = run_until_signalled(janitor(settings, tags, only_list))
     runs = Counter((one.get("run", "none"), one.get("attempt", "none")) for one in result.found.values())
@@ -151,7 +158,7 @@ def _janitor(arguments: Namespace, overrides: Overrides) -> Result:
 
 
 def _loadtest(arguments: Namespace, overrides: Overrides) -> Result:
-    config = load_config(arguments.config, {"run.name": "loadtest"} | overrides)
+    config = load_config(arguments.config, {"run.name": "loadtest"} | overrides).part(arguments.environment)
     flags = {name: getattr(arguments, name) for name in Load.model_fields}
     try:
         load = Load(**flags | ({} if arguments.episodes or arguments.duration else {"episodes": 4 * config.pool.size}))

@@ -64,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     load.add_argument("--max-failure-rate", default="0.02", metavar="SHARE", help="likewise (%(default)s)")
     for sub in (doctor, janitor, load):
         sub.add_argument("config", nargs="?", metavar="CONFIG", help="a TOML file or built-in recipe")
+    for sub in (check, play, doctor, janitor, load):
+        sub.add_argument("--environment", metavar="NAME", help="which of the config's [[environments]]")
     doctor.add_argument(
         "--egress", default="example.com:443", metavar="HOST:PORT", help="what the sandbox tries to reach (%(default)s)"
     )

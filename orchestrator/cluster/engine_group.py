@@ -11,7 +11,7 @@ from actors.engines.protocol import Engine, Vocabulary
 from actors.engines.settings import ENGINES, EngineSpec
 from actors.errors import BadInputError, EngineLostError, LearnerLostError, RunError
 from actors.remote import Fetch, Remote
-from actors.worker.policy import Sampler
+from actors.worker.engine_router import Sampler
 from actors.worker.supplier import Emit
 
 _PING_EVERY = 5.0

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actors.engines.settings import EngineSpec
 from actors.errors import BadInputError
@@ -14,20 +14,26 @@ from actors.modeling.settings import Hardware
 from actors.records import Event
 from actors.remote import Remote
 from actors.sandboxes.backends import open_backend, refuse_unmet_needs, service_variables
+from actors.sandboxes.prices import usd_per_hour
+from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import LOCAL_BACKENDS, SandboxSettings
-from actors.worker.env_worker import EnvWorker
+from actors.worker.env_worker import EnvWorker, raise_descriptor_limit
 from actors.worker.settings import WorkerSpec
 from actors.worker.supplier import Emit, SandboxSupplier
 from orchestrator.cluster.engine_group import EngineGroup
 from orchestrator.cluster.learner_group import LearnerGroup
 from orchestrator.cluster.ray_session import has_gpus, wait_for_room
 from orchestrator.config import Config
-from orchestrator.plan import Plan
+from orchestrator.plan import Plan, needs_router
 from orchestrator.pool.budget import Budget
 from orchestrator.pool.environment_pool import EnvironmentPool
+from orchestrator.pool.pools import Pools
 from orchestrator.run_folder import RunFolder
 from orchestrator.telemetry.journal import read_lines
 from orchestrator.telemetry.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from actors.gateway.router import Router
 
 log = logging.getLogger("sandloop")
 
@@ -41,13 +47,14 @@ _SWEEP_TIMEOUT = 60.0
 @dataclass(frozen=True)
 class Fleet:
     engines: EngineGroup
-    pool: EnvironmentPool
+    pools: Pools
     learners: LearnerGroup | None
     budget: Budget
 
     @property
     def actors(self) -> list[Remote[Any]]:
-        return [*self.engines.actors, *(self.learners.actors if self.learners else ()), *self.pool.actors]
+        workers = (actor for pool in self.pools for actor in pool.actors)
+        return [*self.engines.actors, *(self.learners.actors if self.learners else ()), *workers]
 
     def stacks(self) -> dict[str, str]:
         return {actor.name: actor.stacks(_STACKS_TIMEOUT) for actor in self.actors}
@@ -74,12 +81,18 @@ async def running_fleet(plan: Plan, folder: RunFolder, watchdog: Watchdog) -> As
 
 
 async def _spawn(config: Config, training: bool, folder: RunFolder, stack: AsyncExitStack) -> Fleet:
-    journal = folder.journal
+    journal, parts = folder.journal, config.parts()
+    router = None
+    if any(map(needs_router, parts.values())):
+        from actors.gateway.router import running_router
+
+        raise_descriptor_limit()
+        router = await stack.enter_async_context(running_router(config.gateway))
     on_gpus = config.run.device == "cuda" or (config.run.device == "auto" and has_gpus())
     kind = config.engine.kind if config.engine.kind != "auto" else "vllm" if on_gpus else "transformers"
-    engine_count, worker_count = config.engine.count, config.pool.worker_count
+    engine_count, worker_count = config.engine.count, sum(part.pool.worker_count for part in parts.values())
     learner_count = config.learner.count if training else 0
-    model_engines = 0 if kind == "scripted" else engine_count
+    model_engines = 0 if kind in ("scripted", "server") else engine_count
     await wait_for_room(
         {
             "GPU": (model_engines + learner_count) * on_gpus,
@@ -92,7 +105,11 @@ async def _spawn(config: Config, training: bool, folder: RunFolder, stack: Async
     at_once = model_engines + learner_count if config.grpo.async_steps else max(model_engines, learner_count)
     hardware = Hardware("cuda" if on_gpus else "cpu", sharing=max(at_once, 1))
     engine_spec = EngineSpec(
-        config.engine.model_copy(update={"kind": kind}), config.model, hardware, config.rollout.max_tokens
+        config.engine.model_copy(update={"kind": kind}),
+        config.model,
+        hardware,
+        config.rollout.max_tokens,
+        config.rollout.temperature,
     )
     engines = EngineGroup(engine_spec, journal.emit, num_cpus=_MODEL_CPUS, num_gpus=int(on_gpus and model_engines > 0))
     stack.push_async_callback(engines.close)
@@ -103,11 +120,15 @@ async def _spawn(config: Config, training: bool, folder: RunFolder, stack: Async
         )
         learners = LearnerGroup(spec, num_cpus=_MODEL_CPUS, num_gpus=int(on_gpus))
         stack.push_async_callback(learners.close)
-    budget = Budget(config.sandbox, read_lines(folder.path / "events.jsonl"))
-    pool = _new_pool(config, folder, engines, budget)
-    stack.push_async_callback(_close_pool, pool, config, folder)
+    priced = max((part.sandbox for part in parts.values()), key=lambda one: usd_per_hour(one, SandboxSpec()) or 0)
+    budget = Budget(priced, read_lines(folder.path / "events.jsonl"))
+    fleet = Fleet(engines, Pools(), learners, budget)
+    engines.on_failure = fleet.pools.stop
+    stack.push_async_callback(_close_pools, fleet.pools, config, folder)
+    for source, part in parts.items():
+        fleet.pools.by_source[source] = _new_pool(source, part, folder, fleet, router)
     journal.emit("actors_requested", device=hardware.device, engine=kind, engines=engine_count, learners=learner_count)
-    return Fleet(engines, pool, learners, budget)
+    return fleet
 
 
 def _one_workers_share(settings: SandboxSettings, workers: int) -> SandboxSettings:
@@ -118,48 +139,49 @@ def _one_workers_share(settings: SandboxSettings, workers: int) -> SandboxSettin
     return settings.model_copy(update={**shares, "faults": settings.faults.model_copy(update={"capacity": capacity})})
 
 
-def _new_pool(config: Config, folder: RunFolder, engines: EngineGroup, budget: Budget) -> EnvironmentPool:
-    sandbox = _one_workers_share(config.sandbox, config.pool.worker_count)
+def _new_pool(source: str, config: Config, folder: RunFolder, fleet: Fleet, router: "Router | None") -> EnvironmentPool:
+    sandbox, engines = _one_workers_share(config.sandbox, config.pool.worker_count), fleet.engines
 
     def spawn(tags: dict[str, str]) -> Remote[EnvWorker]:
-        return Remote(
+        route = router.new_route() if router and needs_router(config) else None
+        patience, variables = config.run.phase_timeout, service_variables(sandbox.backend)
+        worker = Remote[EnvWorker](
             f"env worker {tags['worker']}",
             "actors.worker.env_worker:EnvWorker",
-            WorkerSpec(
-                config.env, sandbox, config.rollout, tags, config.run.phase_timeout, service_variables(sandbox.backend)
-            ),
+            WorkerSpec(config.env, sandbox, config.rollout, tags, patience, variables, config.gateway, route),
             engines.samplers(),
             num_cpus=_WORKER_CPUS,
             scheduling_strategy="SPREAD",
         )
+        if router and route:
+            router.connect(route, worker.bound(EnvWorker.answer))
+        return worker
 
     def record(events: Sequence[Event]) -> None:
         folder.journal.write(events)
-        if spent := budget.observe(events):
-            pool.stop(spent)
+        if spent := fleet.budget.observe(events):
+            fleet.pools.stop(spent)
         for event in events:
             if event["event"] == "engine_lost":
                 engines.lose(event["engine"], event["error"])
 
-    name = config.env.kind.rpartition(":")[2]
     tags = {"app": sandbox.app, "run": folder.run_id, "attempt": folder.attempt.tag}
-    pool = EnvironmentPool(name, config.pool, spawn, tags, engines.samplers, record)
-    engines.on_failure = pool.stop
-    return pool
+    name = source or config.env.kind.rpartition(":")[2]
+    return EnvironmentPool(name, config.pool, spawn, tags, engines.samplers, record)
 
 
-async def _close_pool(pool: EnvironmentPool, config: Config, folder: RunFolder) -> None:
+async def _close_pools(pools: Pools, config: Config, folder: RunFolder) -> None:
     """The driver sweeps for a worker that could not."""
-    if await pool.close() or config.sandbox.backend in ("auto", *LOCAL_BACKENDS):
-        return
-    try:
-        async with asyncio.timeout(_SWEEP_TIMEOUT):
-            backend = await open_backend(config.sandbox)
-            await SandboxSupplier(
-                backend, config.sandbox, {"run": folder.run_id, "attempt": folder.attempt.tag}, folder.journal.emit
-            ).close()
-    except (BadInputError, TimeoutError) as error:
-        folder.journal.emit("sweep_failed", error=str(error) or "no answer")
+    swept = await asyncio.gather(*(pool.close() for pool in pools))
+    tags = {"run": folder.run_id, "attempt": folder.attempt.tag}
+    for part, is_swept in zip(config.parts().values(), swept, strict=False):
+        if is_swept or part.sandbox.backend in ("auto", *LOCAL_BACKENDS):
+            continue
+        try:
+            async with asyncio.timeout(_SWEEP_TIMEOUT):
+                await SandboxSupplier(await open_backend(part.sandbox), part.sandbox, tags, folder.journal.emit).close()
+        except (BadInputError, TimeoutError) as error:
+            folder.journal.emit("sweep_failed", error=str(error) or "no answer")
 
 
 async def _wait_for_nodes(actors: Sequence[Remote[Any]], emit: Emit) -> None:
@@ -180,8 +202,11 @@ async def _wait_for_nodes(actors: Sequence[Remote[Any]], emit: Emit) -> None:
 
 
 async def _start_rollouts(fleet: Fleet, plan: Plan, folder: RunFolder) -> None:
-    for backend, provides in await fleet.pool.start(await fleet.engines.start()):
-        refuse_unmet_needs(backend, provides, plan.config.sandbox, plan.train_tasks + plan.eval_tasks)
-        log.info("Sandboxes: %s, up to %d at a time.", backend, plan.config.pool.size)
-    for attempt in folder.attempt.ended:
-        await fleet.pool.sweep({"run": folder.run_id, "attempt": attempt}, "earlier attempt")
+    vocabulary = await fleet.engines.start()
+    for source, part in plan.config.parts().items():
+        pool = fleet.pools.by_source[source]
+        for backend, provides in await pool.start(vocabulary):
+            refuse_unmet_needs(backend, provides, part.sandbox, plan.tasks_of(source))
+            log.info("Sandboxes%s: %s, up to %d at a time.", f" of {source}" * bool(source), backend, part.pool.size)
+        for attempt in folder.attempt.ended:
+            await pool.sweep({"run": folder.run_id, "attempt": attempt}, "earlier attempt")

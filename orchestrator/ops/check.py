@@ -86,7 +86,7 @@ async def _why_broken(player: Player, task: Task) -> str | None:
 
 async def check(config: Config) -> CheckResult:
     began = last_report = time.monotonic()
-    tasks = load_tasks(config.tasks)
+    tasks = load_tasks(config.tasks, config.env.takes_plain_rows)
     reasons: dict[str, str | None] = {}
     pending = iter(tasks)
 

@@ -7,14 +7,21 @@ import ssl
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import cast
 from urllib.parse import SplitResult, urlsplit
 
 from actors.errors import BadInputError, CredentialsError, EpisodeError, ServiceFullError, TaskBrokenError
-from actors.records import File
+from actors.gateway.gateway import Gateway
+from actors.gateway.reach import UntestableError, why_unreachable
+from actors.gateway.router import running_router
+from actors.gateway.session import Session
+from actors.records import File, Need
 from actors.redaction import redact
 from actors.sandboxes.backends import opened_backend
-from actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec
-from actors.sandboxes.settings import SandboxSettings
+from actors.sandboxes.protocol import Backend, Listening, Sandbox, SandboxSpec
+from actors.tokens.generate import Generate
+from orchestrator.config import Config
+from orchestrator.plan import needs_router, refuse_unreachable_gateway
 
 _CONNECT_TIMEOUT, _CALL_TIMEOUT = 10.0, 60.0
 _EVERY_BYTE = bytes(range(256)) + b"\r\n"
@@ -70,8 +77,9 @@ async def _speaks_tls(url: SplitResult) -> bool:
 
 
 class _Walk:
-    def __init__(self, backend: Backend, settings: SandboxSettings, egress: str) -> None:
-        self._backend, self._settings = backend, settings
+    def __init__(self, backend: Backend, config: Config, egress: str) -> None:
+        settings = config.sandbox
+        self._backend, self._config, self._settings = backend, config, settings
         self._egress = _place(urlsplit(egress if "://" in egress else f"https://{egress}"))
         self._urls = [urlsplit(address) for address in getattr(backend, "addresses", ())]
         self._tags = {"app": settings.app, "run": f"doctor{secrets.token_hex(5)}"}
@@ -88,6 +96,11 @@ class _Walk:
             ("files", self._transfer, "Check the image's free space, and any proxy's limit on the size of a request."),
             ("egress", self._reach_out, "Check the sandbox's DNS and network policy."),
         ]
+        if self._config.env.stated_kind == "agent":
+            fix = (
+                "Check that gateway.public_url leads to gateway.host and gateway.port, and that sandboxes may reach it."
+            )
+            steps.append(("gateway", self._call_gateway, fix))
         try:
             for step in steps:
                 if not await self._take(*step):
@@ -186,6 +199,30 @@ class _Walk:
             raise _FailedError(f"the sandbox reaches {place}, though sandbox.network is false", fix)
         return f"reaches {place}" if reached else f"cannot reach {place}; tasks that need to want sandbox.network"
 
+    async def _call_gateway(self) -> str:
+        assert self._sandbox is not None
+        own = Need.LISTENER in self._backend.provides
+        if not own and not needs_router(self._config):
+            raise _FailedError("the sandbox has no network", "Set sandbox.network to true, or install bubblewrap.")
+        listener = await cast(Listening, self._sandbox).listen() if own else None
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                router = None if own else await stack.enter_async_context(running_router(self._config.gateway))
+            except BadInputError as error:
+                raise _FailedError(str(error), "Choose a free port, and an address of this machine.") from None
+            gateway = Gateway(self._config.gateway, route := router.new_route() if router else None)
+            if router and route:
+                router.connect(route, gateway.answer)
+            # With no turns to give, it never asks for a reply.
+            access = await stack.enter_async_context(gateway.opened(Session(cast(Generate, None), 0), listener))
+            try:
+                if why := await why_unreachable(self._sandbox, access, {}):
+                    raise OSError(why)
+            except UntestableError:
+                fix = "Test with a sandbox.image that has curl and the authority's certificate."
+                raise _FailedError(f"the image has no client that trusts {access.url}", fix) from None
+        return "on the sandbox's own loopback" if own else f"reaches {access.url}"
+
     async def _destroy(self) -> str:
         assert self._sandbox is not None
         await self._sandbox.destroy()
@@ -197,8 +234,9 @@ class _Walk:
         raise OSError("it is still listed")
 
 
-async def doctor(settings: SandboxSettings, egress: str) -> Diagnosis:
-    async with opened_backend(settings) as backend:
-        walk = _Walk(backend, settings, egress)
+async def doctor(config: Config, egress: str) -> Diagnosis:
+    refuse_unreachable_gateway(config)
+    async with opened_backend(config.sandbox) as backend:
+        walk = _Walk(backend, config, egress)
         await walk.walk()
     return walk.diagnosis

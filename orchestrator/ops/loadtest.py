@@ -80,12 +80,12 @@ def plan_load(config: Config, load: Load) -> Plan:
     task = Task("load", "terminal", ({"role": "user", "content": "Count."},), {"tests/test.sh": File(test.encode())})
     changes = {
         "engine": {"kind": "scripted", "script": script, "latency": load.think, "count": 1},
-        "env": {"kind": "terminal", "max_turns": load.turns, "actions": "fenced"},
+        "env": {"kind": "terminal", "max_turns": load.turns, "actions": "fenced", "reward": None},
         "rollout": {"max_tokens": 1 << 30, "turn_tokens": 1024},
         "run": {"device": "cpu"},
     }
     sections = {name: getattr(config, name).model_copy(update=update) for name, update in changes.items()}
-    return Plan(config.model_copy(update=sections), [], [task], 1.0)
+    return Plan(config.model_copy(update=sections), [], [task])
 
 
 def _percentiles(name: str, values: Sequence[float]) -> dict[str, float | None]:

@@ -59,16 +59,19 @@ async def play(
     config: Config, task_id: str | None, commands: list[str], answer: str | None, episode_id: str | None
 ) -> Episode:
     """With no commands, answer or episode, it reads from stdin."""
-    tasks = load_tasks(config.tasks) + own_held_out_tasks(config.tasks)
+    tasks = load_tasks(config.tasks, config.env.takes_plain_rows) + own_held_out_tasks(config.tasks)
     if episode_id is not None:
+        if config.env.stated_kind == "agent" or ":" in config.env.kind:
+            raise BadInputError(f"--episode: one of the {config.env.stated_kind} environment cannot be replayed.")
         stored = EpisodeStore(config.run.folder / "episodes").find(episode_id)
-        task = _choose(tasks, stored["task_id"])
+        stored_id = stored["task_id"]  # With several environments, it starts with the name of its own.
+        task = _choose(tasks, stored_id if stored_id in {t.id for t in tasks} else stored_id.partition("/")[2])
         actions = scripted(*(turn["command"] for turn in stored["turns"] if turn["command"] is not None))
     else:
         task = _choose(tasks, task_id)
         if commands and task.env == "code":
             raise BadInputError(f"-c: {task.id} is a code task, which takes --answer FILE.")
-        if answer is not None and task.env != "code":
+        if answer is not None and task.env == "terminal":
             raise BadInputError(f"--answer: {task.id} is a terminal task, which takes -c COMMAND.")
         actions = scripted(answer) if answer is not None else scripted(*commands) if commands else _interactive(task)
     async with Player.for_tasks(config, [task]) as player:

@@ -4,20 +4,20 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Self
+from typing import Self, Unpack
 
-from actors.envs.bash_tool import SUBMIT_MARKER
-from actors.envs.protocol import Reply
+from actors.envs.bash_tool import BASH_TOOL, SUBMIT_MARKER
+from actors.envs.loading import LoadedEnvironment
 from actors.errors import OutOfTokensError
 from actors.records import Assignment, Episode, Message, Task
 from actors.sandboxes.backends import check_backend, open_backend
-from actors.tokens.template import Tools
-from actors.tokens.tool_calls import ToolCall
+from actors.tokens.generate import Options, Reply
+from actors.tokens.tool_calls import MalformedCallError, ToolCall, parse_tool_calls
 from actors.worker.env_worker import raise_descriptor_limit
 from actors.worker.episode import EpisodeRunner
 from actors.worker.supplier import SandboxSupplier
 from orchestrator.config import Config
-from orchestrator.plan import with_env_kind
+from orchestrator.plan import with_backend_for, with_env_kind
 from orchestrator.telemetry.journal import Warnings
 
 _SUBMIT = f"echo {SUBMIT_MARKER}"
@@ -39,21 +39,27 @@ def scripted(*actions: str) -> Actions:
 class _StandIn:
     """A `Generate` that passes each action as a tool call where tools are offered, so that no text needs parsing."""
 
-    has_tools = True
+    has_tools, turn_tokens = True, _NO_LIMIT
 
     def __init__(self, actions: Actions) -> None:
         self._actions = actions
         self.submitted = False
 
-    async def __call__(
-        self, messages: Sequence[Message], *, tools: Tools | None = None, stop_after: tuple[str, ...] = ()
-    ) -> Reply:
+    def forget(self, reply: Reply) -> None:
+        """Nothing is trained."""
+
+    async def __call__(self, messages: Sequence[Message], **options: Unpack[Options]) -> Reply:
+        tools = list(options.get("tools") or ()) == [BASH_TOOL]
         if self.submitted:
             raise OutOfTokensError("the sandbox is too damaged to run the command that submits")
         action = await self._actions(messages)
         self.submitted = action is None and bool(tools)
         calls = (ToolCall("bash", {"command": _SUBMIT if action is None else action}),) if tools else ()
-        return Reply(action or "", {"role": "assistant", "content": action or ""}, calls)
+        reply = Reply(action or "", {"role": "assistant", "content": action or ""}, calls)
+        try:  # Another environment's tools are called as the model would write it.
+            return replace(reply, tool_calls=calls or tuple(parse_tool_calls(reply.text)))
+        except MalformedCallError as error:
+            return replace(reply, malformed=str(error))
 
 
 class Player:
@@ -65,13 +71,19 @@ class Player:
     @asynccontextmanager
     async def for_tasks(cls, config: Config, tasks: Sequence[Task]) -> AsyncIterator[Self]:
         raise_descriptor_limit()
-        env = with_env_kind(config, tasks).env.model_copy(update={"actions": "tools", "max_turns": _NO_LIMIT})
+        if config.env.stated_kind == "agent":  # The player takes the agent's place.
+            plain = {"kind": "auto", "agent": None, "command": None, "command_timeout": None}
+            config = config.model_copy(update={"env": config.env.model_copy(update=plain)})
+        env = with_env_kind(config, tasks).env
+        env = env.model_copy(update={"actions": "tools"} | ({"max_turns": _NO_LIMIT} if env.kind == "terminal" else {}))
+        environment = LoadedEnvironment(env)
+        config = with_backend_for(config, environment)
         await check_backend(config.sandbox, tasks)
         backend = await open_backend(config.sandbox)
         tags = {"app": config.sandbox.app, "run": uuid.uuid4().hex[:16]}
         supplier = SandboxSupplier(backend, config.sandbox, tags, Warnings().emit)
         try:
-            yield cls(EpisodeRunner(env, supplier), backend.name)
+            yield cls(EpisodeRunner(env, environment, supplier), backend.name)
         finally:
             await supplier.close()
 

@@ -20,7 +20,7 @@ class Budget:
         earlier = spent_in(journal, settings.lease, time.time())
         self._limit, self._spending = settings.budget_usd, Spending(settings.lease, *earlier)
         self._price = usd_per_hour(settings, SandboxSpec())
-        if self._limit and settings.usd_per_hour is None:
+        if self._limit and self._price and settings.usd_per_hour is None:
             log.warning(
                 "The budget rests on a guess of $%.3f a sandbox-hour. Set sandbox.usd_per_hour to your price.",
                 self._price,

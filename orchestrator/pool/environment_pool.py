@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from actors.engines.protocol import Vocabulary
 from actors.errors import ActorLostError, BadInputError, RunError
 from actors.records import Assignment, Episode, Event, Need, Outcome, Task
+from actors.worker.engine_router import Sampler
 from actors.worker.env_worker import Control, EnvWorker, Report
 from actors.worker.episode import INITIAL_DEATH_RATE
-from actors.worker.policy import Sampler
 from orchestrator.pool.settings import PoolSettings
 
 if TYPE_CHECKING:

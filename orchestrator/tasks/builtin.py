@@ -114,8 +114,15 @@ def _generate(held_out: bool, indirect: bool) -> list[Task]:
     ]
 
 
+def _seeds(held_out: bool) -> list[Task]:
+    """For OpenEnv: a group's episodes start from the same reset."""
+    seeds = range(_TRAIN_COUNT, _TRAIN_COUNT + _HELD_OUT_COUNT) if held_out else range(_TRAIN_COUNT)
+    return [Task(f"seed-{seed}", "reply", (), data={"reset": {"seed": seed}}) for seed in seeds]
+
+
 BUILT_IN: dict[str, Callable[[bool], list[Task]]] = {
     "shell": lambda held_out: _generate(held_out, indirect=False),
     "shell-multiturn": lambda held_out: _generate(held_out, indirect=True),
+    "seeds": _seeds,
 }
 """Each takes whether the held-out tasks are wanted."""

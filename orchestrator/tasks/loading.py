@@ -15,6 +15,7 @@ from orchestrator.tasks.builtin import BUILT_IN
 from orchestrator.tasks.code_rows import deepcoder_task, humaneval_task, mbpp_task
 from orchestrator.tasks.file_tree import ARCHIVE_ERRORS, index_archive, index_folder
 from orchestrator.tasks.hub import HUB_NAME, ROW_SUFFIXES, TASK_DATA, choose_row_files, download_dataset
+from orchestrator.tasks.plain_rows import plain_task
 from orchestrator.tasks.rows import Row, read_rows
 from orchestrator.tasks.settings import TaskSettings
 from orchestrator.tasks.task_folders import MARKERS, TaskFolder, find_task_folders, folder_task
@@ -33,9 +34,10 @@ _CODE_FORMATS = (
 )
 
 
-def load_tasks(settings: TaskSettings) -> list[Task]:
+def load_tasks(settings: TaskSettings, plain_rows: bool = False) -> list[Task]:
+    """With `plain_rows`, a row of no known format is a task too."""
     try:
-        tasks = list(itertools.islice(_read(settings), settings.limit))
+        tasks = list(itertools.islice(_read(settings, plain_rows), settings.limit))
     except OSError as error:
         raise BadInputError(f"{error.filename or settings.path}: {error.strerror or error}.") from None
     if not tasks:
@@ -56,21 +58,23 @@ def _built_in(name: str, held_out: bool) -> list[Task]:
     return generate(held_out)
 
 
-def _read(settings: TaskSettings) -> Iterator[Task]:
+def _read(settings: TaskSettings, plain: bool) -> Iterator[Task]:
     name, path = settings.path, Path(settings.path).expanduser()
     if name.startswith(BUILT_IN_PREFIX):
         return iter(_built_in(name, held_out=False))
     if path.is_file() and not _is_archive(path):
-        return _read_row_files([path], _task_data_near(path), settings)
+        return _read_row_files([path], _task_data_near(path), settings, plain)
     if path.exists():
-        return _read_folder_or_archive(path, settings)
+        return _read_folder_or_archive(path, settings, plain)
     if (
         HUB_NAME.fullmatch(name)
         and not path.parent.exists()
         and not name.lower().endswith(ROW_SUFFIXES + _ARCHIVE_SUFFIXES)
     ):
         files, data = download_dataset(name, settings)
-        return _read_row_files(files, data, settings) if files or not data else _read_folder_or_archive(data, settings)
+        if files or not data:
+            return _read_row_files(files, data, settings, plain)
+        return _read_folder_or_archive(data, settings, plain)
     raise BadInputError(f"{name}: no such file or folder.")
 
 
@@ -97,7 +101,7 @@ def _task_folders(path: Path, settings: TaskSettings) -> list[TaskFolder]:
     return found
 
 
-def _read_folder_or_archive(path: Path, settings: TaskSettings) -> Iterator[Task]:
+def _read_folder_or_archive(path: Path, settings: TaskSettings, plain: bool) -> Iterator[Task]:
     is_dataset = (path / TASK_DATA).exists() or (path / "task-data").is_dir()
     if (
         path.is_file()
@@ -110,7 +114,7 @@ def _read_folder_or_archive(path: Path, settings: TaskSettings) -> Iterator[Task
     data = _task_data_near(path / "rows") if is_dataset else None
     if data and not files:
         return (folder_task(folder, settings) for folder in _task_folders(data, settings))
-    return _read_row_files([path / name for name in files], data, settings)
+    return _read_row_files([path / name for name in files], data, settings, plain)
 
 
 def _links_tasks(folder: Path) -> bool:
@@ -118,7 +122,7 @@ def _links_tasks(folder: Path) -> bool:
     return any((entry / marker).exists() for entry in folder.iterdir() if entry.is_symlink() for marker in MARKERS)
 
 
-def _read_row_files(files: list[Path], data: Path | None, settings: TaskSettings) -> Iterator[Task]:
+def _read_row_files(files: list[Path], data: Path | None, settings: TaskSettings, plain: bool) -> Iterator[Task]:
     data = Path(settings.data).expanduser() if settings.data else data
 
     @cache
@@ -129,7 +133,9 @@ def _read_row_files(files: list[Path], data: Path | None, settings: TaskSettings
 
     for row in itertools.chain.from_iterable(read_rows(file, settings) for file in files):
         if reader := next((reader for columns, reader in _CODE_FORMATS if columns <= row.fields.keys()), None):
-            yield reader(row)
+            yield replace(reader(row), data=row.fields) if plain else reader(row)
+        elif plain and not (data and "messages" in row.fields):
+            yield plain_task(row)
         elif "messages" not in row.fields:
             raise _unknown_format(row)
         elif data is None:
@@ -145,7 +151,8 @@ def _unknown_format(row: Row) -> BadInputError:
         return row.error(f'no "{min(nearest - row.fields.keys())}" column {found}')
     return row.error(
         f"not a known kind of task {found}. HumanEval rows have prompt, test and entry_point; "
-        "MBPP, prompt and test_list; DeepCoder, problem and tests; tmax, messages and env_config"
+        "MBPP, prompt and test_list; DeepCoder, problem and tests; tmax, messages and env_config. "
+        "Other rows need env.reward or an env.kind of your own"
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from actors.records import Blame, Outcome
 from orchestrator.pool.budget import Budget
 from orchestrator.pool.environment_pool import EnvironmentPool
+from orchestrator.pool.pools import Pools
 from orchestrator.rollouts import Harvest, Tally
 from orchestrator.scheduler import Fate
 from orchestrator.telemetry.bottleneck import WORDS, limiting_stage
@@ -29,7 +30,7 @@ def _means(columns: Mapping[str, Iterable[float]]) -> Row:
     return {name: statistics.fmean(values) for name, values in lists.items() if values}
 
 
-def _tally_metrics(tally: Tally, env: str) -> Row:
+def _tally_metrics(tally: Tally) -> Row:
     infra = sum(count for outcome, count in tally.outcomes.items() if Outcome(outcome).blame is Blame.INFRA)
     return {
         "stale_results_dropped": tally.fates[Fate.STALE],
@@ -37,6 +38,15 @@ def _tally_metrics(tally: Tally, env: str) -> Row:
         "batch/excluded_prompts": tally.fates[Fate.EXCLUDED],
         "val/infra_failed_count": infra,
         "val/infra_failed_rate": infra / max(tally.outcomes.total(), 1),
+        **_means({"val/avg_group_performance_pre_filter": tally.group_means}),
+    }
+
+
+def _pool_metrics(tally: Tally, pool: EnvironmentPool) -> Row:
+    env = pool.name
+    return {
+        **{f"pool/{env}/{name}": value for name, value in pool.stats().items()},
+        f"env/{env}/trained_groups": tally.fates[Fate.TRAINED],
         f"env/{env}/sandbox_died": tally.deaths,
         f"env/{env}/recovered": tally.recovered,
         f"env/{env}/restarted": tally.restarted,
@@ -47,15 +57,15 @@ def _tally_metrics(tally: Tally, env: str) -> Row:
             for outcome in Outcome
             if outcome is not Outcome.CANCELLED
         },
-        **_means({"val/avg_group_performance_pre_filter": tally.group_means}),
+        **_means({f"env/{env}/scores": tally.group_means}),
     }
 
 
 class Metrics:
     def __init__(
-        self, pool: EnvironmentPool, budget: Budget, watchdog: Watchdog, sinks: Sequence[Callable[[Row], None]]
+        self, pools: Pools, budget: Budget, watchdog: Watchdog, sinks: Sequence[Callable[[Row], None]]
     ) -> None:
-        self._pool, self._budget, self._watchdog, self._sinks = pool, budget, watchdog, sinks
+        self._pools, self._budget, self._watchdog, self._sinks = pools, budget, watchdog, sinks
         self._episodes = 0
         self._step_began = time.monotonic()
         self.steps_with_signal = 0
@@ -86,7 +96,7 @@ class Metrics:
             ),
             "val/staleness": (step - 1 - v for episode in episodes if (v := episode.oldest_version) is not None),
         }
-        row = _means(means) | stats | _tally_metrics(harvest.tally, self._pool.name)
+        row = _means(means) | stats | _tally_metrics(harvest.tally)
         row |= {"episode": self._episodes, "time/total": self._step_began - began} | self._budget.metrics()
         row |= {name: seconds[phase] for name, phase in _TIMES.items()}
         tally, busy = harvest.tally, seconds["train"] + seconds["weight_sync"]
@@ -94,7 +104,9 @@ class Metrics:
         stage = limiting_stage(busy, seconds["rollouts"], stale_share, tally.stage_seconds)
         row |= {f"limited_by/{name}": int(name == stage) for name in WORDS}
         row["time/saving"] += seconds["checkpoint"]
-        self._send(step, row | {f"pool/{self._pool.name}/{name}": value for name, value in self._pool.stats().items()})
+        for source, pool in self._pools.by_source.items():
+            row |= _pool_metrics(tally.by_source[source], pool)
+        self._send(step, row)
 
     def _send(self, step: int, row: Row) -> None:
         for sink in self._sinks:

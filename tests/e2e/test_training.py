@@ -118,7 +118,7 @@ async def test_the_drivers_memory_and_the_object_store_stay_flat_over_ten_times_
     settings = {"engine.kind": "tests.support.plugins:NotesTheObjectStore", "engine.script": [["yes", "no"]]}
     settings |= {
         "env.kind": "tests.support.plugins:heavy_episode",
-        "sandbox.backend": "tests.support.plugins:NoSandbox",
+        "sandbox.backend": "none",
     }
     settings |= {"run.steps": steps, "eval.every": 0, "checkpoint.every": 20}
     with Run(tmp_path, "train", settings=scripted | settings, env={"MARKER": str(notes)}) as run:

@@ -9,7 +9,7 @@ def test_pass_at_k_and_the_mean_leave_excluded_episodes_out():
         [Episode("", task, "", Outcome.SUBMITTED, r) for r in rewards]
         for task, rewards in {"a": (1, 0.5, 0, 0), "b": (1, None, None, None)}.items()
     ]
-    result = summarise(groups, highest_reward=1)
+    result = summarise(groups, [1] * len(groups))
     assert (result.episodes, result.excluded, result.mean_reward) == (8, 3, 0.5)
     assert result.pass_at == pytest.approx({1: (0.25 + 1) / 2, 2: 0.5, 4: 1})
 

@@ -100,7 +100,7 @@ class World:
 
         pool = EnvironmentPool("pool", config.pool, lambda _: Worker(self), {}, dict, record)
         engines = SimpleNamespace(least_loaded=lambda: contextlib.nullcontext(0))
-        plan = Plan(config, [Task(f"t{n}", "terminal", ()) for n in range(9)], [], 1.0)
+        plan = Plan(config, [Task(f"t{n}", "terminal", ()) for n in range(9)], [])
         watchdog = Watchdog(config.watchdog, folder.journal.emit)
         rollouts = Rollouts(plan, GroupRunner(pool, engines, folder.journal, 0), folder, watchdog)
         self.version = rollouts.scheduler.version

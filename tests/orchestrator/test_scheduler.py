@@ -206,3 +206,32 @@ def test_through_crashes_and_resumes_each_group_gets_one_fate_and_the_tasks_keep
     settled = [order.task.id for fate, order in history if fate is not Fate.STALE]
     draws = Bench(tasks=7, prompts_per_step=len(settled), async_steps=0).start()
     assert Counter(settled) == Counter(order.task.id for order in draws)
+
+
+def two_environments(**settings):
+    bench, grpo = Bench(), GrpoSettings(**{"prompts_per_step": 4, "async_steps": 0} | settings)
+    tasks = [
+        Task(f"{name}/{n}", "terminal", (), source=name) for name, size in (("a", 5), ("b", 900)) for n in range(size)
+    ]
+    bench.scheduler = Scheduler(tasks, grpo, 100, 0, lambda: bench.now, {"a": 3, "b": 1})
+    bench.start, bench.take, bench.advance = (
+        bench.scheduler.start_groups,
+        bench.scheduler.take_batch,
+        bench.scheduler.advance,
+    )
+    return bench
+
+
+def test_environments_are_drawn_by_weight_whatever_their_sizes_and_across_a_resume():
+    straight, resumed, drawn = two_environments(), two_environments(), []
+    straight.run(lambda order: drawn.append(order.task.id) or SPREAD, rounds=5)
+    assert Counter(drawn[:20]).most_common(5) == [(name, 3) for name in drawn if name[0] == "a"][:5]
+    resumed.scheduler.restore(json.loads(json.dumps(straight.scheduler.state())))
+    assert resumed.start() == straight.start()
+
+
+@pytest.mark.parametrize(("results", "reason"), [(BROKEN, "No task of b works"), (LOST, "Every group of b has been")])
+def test_one_environment_that_is_broken_or_down_stops_the_run_though_the_other_works(results, reason):
+    bench = two_environments(outage_timeout=600)
+    with pytest.raises(RunError, match=reason):
+        bench.run(lambda order: results if order.task.source == "b" else SPREAD)

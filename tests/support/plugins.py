@@ -4,10 +4,12 @@ import asyncio
 import functools
 import os
 import signal
+import zlib
 from pathlib import Path
 
 import ray
 
+import sandloop
 from actors import errors
 from actors.engines.scripted import ScriptedEngine
 from actors.records import Turn
@@ -108,23 +110,6 @@ class NotesTheObjectStore(ScriptedEngine):
         return await super().generate(request)
 
 
-class NoSandbox:
-    """For load on the pool alone."""
-
-    name, provides, id, outlives_worker = "none", frozenset(), "none", False
-
-    def __init__(self, settings):
-        pass
-
-    async def create(self, spec):
-        return self
-
-    async def destroy(self):
-        pass
-
-    close = destroy
-
-
 @functools.cache
 def _barrier(size):
     return asyncio.Barrier(size)
@@ -169,3 +154,39 @@ async def rewrites_history(task, sandbox, generate):
     await generate([*task.messages, first.message, {"role": "user", "content": "more"}])
     await generate([{"role": "user", "content": "a summary"}])
     return 1.0
+
+
+class Adding(sandloop.Environment):
+    needs_sandbox, total = False, 0
+
+    @sandloop.tool
+    async def add(self, amount: int):
+        """Add to the total."""
+        assert amount != 13, "unlucky"
+        if amount < 0:
+            raise sandloop.ToolError("Only upwards.")
+        self.total += amount
+        return self.total
+
+    @sandloop.tool
+    def finish(self):
+        self.done = True
+
+    def reward(self):
+        return self.total == self.task.data["target"]
+
+
+async def less_for_each_turn(messages, reward, sandbox):
+    return reward - 0.1 * sum(m["role"] == "assistant" for m in messages) + int(await sandbox.download("answer"))
+
+
+def hits(task, text):
+    return float(text) * 0 + (float(text) == task.data["target"])
+
+
+def says_42(text):
+    return 2 * ("42" in text)
+
+
+def differs_by_text(text, **_):
+    return zlib.crc32(text.encode()) / 2**32

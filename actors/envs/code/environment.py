@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from actors.envs.code import harness
-from actors.envs.protocol import EpisodeSandbox, Generate, Grade
+from actors.envs.protocol import EpisodeSandbox, Grade
 from actors.envs.settings import EnvSettings
 from actors.errors import EpisodeError, GraderTimeoutError, NoRewardError, TaskBrokenError
 from actors.records import File, GraderLog, Task, Turn
 from actors.sandboxes.protocol import CommandResult
+from actors.tokens.generate import Generate
 from actors.tokens.tool_calls import fenced_blocks
 
 TESTS_FILE, SOLUTION_FILE = "tests.json", "solution.py"
@@ -25,6 +26,10 @@ _REWARDS = {
     "binary": {harness.PASSED: 1.0, harness.FAILED: 0.0, harness.UNPARSABLE: 0.0},
     "shaped": {harness.PASSED: 1.0, harness.FAILED: -0.5, harness.UNPARSABLE: -1.0},
 }
+
+
+class NoHostError(EpisodeError):
+    """The process that runs the answer did not start. The answer has not run yet, so it cannot be the cause."""
 
 
 class CodeTests(TypedDict, total=False):
@@ -68,9 +73,13 @@ class CodeEnvironment:
 
     async def rollout(self, task: Task, sandbox: EpisodeSandbox, generate: Generate) -> Grade:
         reply = await generate(self._settings.opening_messages(task, None))
+        return await self.judge(task, sandbox, reply.text, is_reply=True)
+
+    async def judge(self, task: Task, sandbox: EpisodeSandbox, answer: str, is_reply: bool) -> Grade:
+        """A reply has its code among other text."""
         grader = await sandbox.grader()
         tests: CodeTests = json.loads(task.files[TESTS_FILE].data)
-        code = extract_code(reply.text, tests).encode(errors="replace").decode()
+        code = (extract_code(answer, tests) if is_reply else answer).encode(errors="replace").decode()
         job = {
             "tests": tests,
             "sources": [tests.get("preamble", ""), code],
@@ -90,7 +99,7 @@ class CodeEnvironment:
         if verdict == harness.TIMED_OUT:
             raise GraderTimeoutError(why)
         if verdict == harness.NO_HOST:
-            raise EpisodeError(why)  # The answer has not run yet, so it cannot be the cause.
+            raise NoHostError(why)
         if verdict == harness.BROKEN:
             raise TaskBrokenError(why)
         if verdict not in self._rewards:

@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from actors.errors import CreateFailedError, SandboxLostError
+from actors.errors import BadInputError, CreateFailedError, SandboxLostError
 from actors.records import File
 from actors.sandboxes.local.channel import Channel, GraderChannel
-from actors.sandboxes.local.interpreter import find_interpreter
+from actors.sandboxes.local.interpreter import find_interpreter, outside_the_system
 from actors.sandboxes.local.labels import find_labelled, kill_with_children, label_for
 from actors.sandboxes.protocol import (
     COMMAND_VARIABLES,
@@ -137,6 +137,9 @@ class LocalBackend(ABC):
             raise OSError("local sandboxes need Linux with /proc/PID/task/PID/children")
         self.settings = settings
         self.python = find_interpreter(settings.python)
+        if missing := [path for path in settings.share if not os.path.exists(path)]:
+            raise BadInputError(f"sandbox.share: {missing[0]}: no such file or folder.")
+        self.shared = outside_the_system([*self.python.paths, *settings.share])
         # Creates that share the cores all end late and together, and their episodes then go on colliding at each
         # turn. In a queue they end one after another.
         self._starting = asyncio.Semaphore(len(os.sched_getaffinity(0)) + 1)

@@ -62,5 +62,11 @@ def _describe(python: str) -> Interpreter:
             if not link.is_relative_to(venv):
                 wanted.append(str(link))
         wanted.append(venv)
-    outside = [path for path in wanted if not any(Path(path).is_relative_to(folder) for folder in SYSTEM_FOLDERS)]
-    return Interpreter(executable, venv, tuple(dict.fromkeys(filter(os.path.exists, outside))))
+    return Interpreter(executable, venv, outside_the_system(wanted))
+
+
+def outside_the_system(paths: list[str]) -> tuple[str, ...]:
+    """Those that exist, and that neither a system folder nor another of them holds."""
+    found = list(dict.fromkeys(filter(os.path.exists, paths)))
+    holders = [*SYSTEM_FOLDERS, *found]
+    return tuple(path for path in found if not any(Path(holder) in Path(path).parents for holder in holders))

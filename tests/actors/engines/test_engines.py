@@ -138,3 +138,20 @@ async def test_an_update_that_lacks_a_weight_is_an_error(harness):
     partial = [(name, weight) for name, weight in harness.models[0].named_parameters() if name != "model.norm.weight"]
     with pytest.raises(Exception, match=r"model\.norm\.weight"):
         await harness.engine.load_weights(list(into_buckets(partial)), 99)
+
+
+@pytest.mark.parametrize("shaping", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}])
+async def test_a_call_that_is_not_trained_can_narrow_the_choice_to_the_likeliest_token(harness, shaping):
+    await harness.load(0)
+    greedy, narrowed, free = await asyncio.gather(
+        harness.sample(temperature=0), harness.sample(shaping=shaping), harness.sample()
+    )
+    assert greedy.token_ids.tolist() == narrowed.token_ids.tolist() != free.token_ids.tolist()
+
+
+async def test_a_repetition_penalty_keeps_it_from_the_prompts_tokens(harness):
+    await harness.load(0)
+    start = (await harness.sample(PROMPT[:4], 6, temperature=0)).token_ids
+    prompt = np.concatenate([PROMPT[:4], start])
+    reply = await harness.sample(prompt, 20, temperature=0, shaping={"repetition_penalty": 100.0})
+    assert len({*prompt, *reply.token_ids}) == len(set(prompt)) + len(reply.token_ids)

@@ -15,7 +15,7 @@ from tests.support.processes import eventually, running, signal_all, unique_slee
 EVERY_BYTE = bytes(range(256)) + b"\r\n\n\r"
 
 
-@pytest.fixture(params=list(BACKENDS))
+@pytest.fixture(params=[name for name in BACKENDS if name != "none"])
 def backend_name(request):
     return request.param
 

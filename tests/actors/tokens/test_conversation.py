@@ -51,7 +51,7 @@ class Model:
             reply = {"role": "assistant", "content": conversation.text_of(sampled)}
             conversation.record(conversation.prompt(messages), sampled, reply)
             messages += [reply, following]
-            assert conversation.is_continued_by(messages, self.tools)
+            assert conversation.shared_with(messages, self.tools) == len(messages) - 1
         return conversation, messages
 
     def observation(self, text):
@@ -131,4 +131,4 @@ def test_tool_output_that_spells_a_special_token_stays_text(model):
 def test_an_edited_history_does_not_continue_the_conversation(model):
     conversation, messages = model.talk((model.ids("ok<|im_end|>"), model.observation("x")))
     messages[2]["content"] = "edited in place"
-    assert not conversation.is_continued_by(messages, model.tools)
+    assert not conversation.shared_with(messages, model.tools)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.tokens.tool_calls import MalformedCallError, ToolCall, fenced_blocks, parse_tool_calls, without_reasoning
+from actors.tokens.tool_calls import MalformedCallError, ToolCall, fenced_blocks, parse_tool_calls, split_reasoning
 
 PIECES = ["<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=p>", "</parameter>", "\n", "```"]
 PIECES += ['{"name": "f"', ', "arguments": ', "{}", "}", "[", '"', "1", "é"]
@@ -54,4 +54,8 @@ def test_fenced_blocks_know_their_language_and_whether_they_closed():
 
 
 def test_unfinished_reasoning_holds_no_action():
-    assert [without_reasoning(text) for text in ("<think>a", "<think>a</think>b", "b")] == ["", "b", "b"]
+    assert [split_reasoning(text) for text in ("<think>a", "<think>a</think>b", "b")] == [
+        ("a", ""),
+        ("a", "b"),
+        ("", "b"),
+    ]

@@ -11,6 +11,7 @@ from aiohttp import web
 from actors.sandboxes.backends import opened_backend
 from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
+from orchestrator.config import Config
 from orchestrator.ops.doctor import doctor
 from tests.support.runs import SANDLOOP, flags
 from tests.support.services.background import serve
@@ -31,7 +32,7 @@ def sandloop(*arguments, settings=(), status=0):
 
 
 async def first_failure(service, egress=CLOSED, **settings):
-    found = await doctor(SandboxSettings(**settings_of(service, **settings)), egress)
+    found = await doctor(Config(sandbox=settings_of(service, **settings)), egress)
     failed = next(step for step in found.steps if not step.ok)
     assert [step.name for step in found.steps if step.name != "destroy"] == STEPS[: STEPS.index(failed.name) + 1]
     return failed.name, f"{failed.detail} {found.fix}"

@@ -76,7 +76,7 @@ async def test_slots_go_first_come_first_served_and_the_stats_add_up():
 
 
 async def test_one_worker_runs_more_episodes_at_once_than_rays_default_allows():
-    plugins = {"kind": "tests.support.plugins:waits_for_company", "backend": "tests.support.plugins:NoSandbox"}
+    plugins = {"kind": "tests.support.plugins:waits_for_company", "backend": "none"}
     async with bench("1100", **plugins, size=1100, workers=1) as b:
         episodes = await asyncio.wait_for(asyncio.gather(*b.start(1100)), 300)
     assert {episode.reward for episode in episodes} == {1}
@@ -112,6 +112,17 @@ async def test_a_cancelled_episode_frees_its_slot_and_its_sandbox():
         await eventually(lambda: not process.is_running() and running(sleep))
         second.cancel()
     assert len(b.logged("sandbox_created")) == len(b.logged("sandbox_destroyed")) == 2
+
+
+async def test_cancelling_episodes_that_are_sampling_costs_no_engine():
+    async with bench(SOLVE, backend="none", engine={"latency": 60}, size=200) as b:
+        for _ in range(3):
+            episodes = b.start(200)
+            await eventually(lambda: "200 sampling" in b.pool.describe())
+            for episode in episodes:
+                episode.cancel()
+            await eventually(lambda: "(0 sampling" in b.pool.describe())
+    assert not b.logged("engine_lost")
 
 
 async def test_requests_in_flight_move_on_when_their_engine_dies():

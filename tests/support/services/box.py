@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import socket
 import time
 
 import psutil
@@ -16,7 +17,9 @@ _PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
 
 
 class Box:
-    def __init__(self, tags=()):
+    def __init__(self, tags=(), forward=None):
+        """`forward` is a port of its own loopback, and the port of this machine's to which that leads."""
+        self._forward, self._relay = forward, None
         self.tags, self.env = dict(tags), {"PATH": PATH, "HOME": "/root"}
         self.running, self.last_used = 0, time.monotonic()
         self._outer = self._first = None
@@ -36,7 +39,25 @@ class Box:
         )
         assert (said := await self._outer.stderr.readline()) == b"up\n", said
         self._first = psutil.Process(json.loads(await self._outer.stdout.readuntil(b"}"))["child-pid"])
+        if self._forward:
+            self._relay = await asyncio.start_server(self._pass_on, sock=await self._listen(self._forward[0]))
         return self
+
+    async def _listen(self, port):
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            script = f"from socket import *; s = create_server(('127.0.0.1', {port})); send_fds(socket(fileno=0), [b'.'], [s.fileno()])"  # noqa: E501
+            await (await self.spawn(["python3", "-c", script], stdin=theirs)).communicate()
+            return socket.socket(fileno=socket.recv_fds(ours, 1, 1, socket.MSG_DONTWAIT)[1][0])
+
+    async def _pass_on(self, reader, writer):
+        async def pump(source, sink):
+            with contextlib.closing(sink), contextlib.suppress(OSError):
+                while data := await source.read(1 << 16):
+                    sink.write(data)
+
+        answers, requests = await asyncio.open_connection("127.0.0.1", self._forward[1])
+        await asyncio.gather(pump(reader, requests), pump(answers, writer))
 
     @property
     def alive(self):
@@ -63,6 +84,8 @@ class Box:
         return process.returncode, stdout, stderr
 
     async def kill(self):
+        if self._relay:
+            self._relay.close()
         if self.alive:
             with contextlib.suppress(psutil.Error):
                 self._first.kill()

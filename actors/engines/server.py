@@ -1,0 +1,125 @@
+"""A vLLM server that is already running, as an engine. Its weights are its owner's business."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import time
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+import aiohttp
+from tokenizers import Tokenizer
+
+from actors.engines.draft import Draft
+from actors.engines.protocol import Completion, Request, Vocabulary
+from actors.engines.pulse import Pulse
+from actors.engines.settings import EngineSpec
+from actors.engines.vocabulary import load_vocabulary
+from actors.errors import BadInputError, EngineLostError, EpisodeError
+from actors.records import WeightBucket
+from actors.redaction import redact
+
+_START_PATIENCE = 30.0
+# The server would fill these in from the model's own generation defaults.
+_UNSHAPED = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+
+class ServerEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec, self._pulse, self._version = spec, Pulse(), 0
+        self._url = (spec.settings.url or "").rstrip("/").removesuffix("/v1")
+        # The server's cache outlives a run, whose versions start from 0 again.
+        self._salt, self._logprobs_checked = secrets.token_hex(8), False
+
+    async def start(self) -> Vocabulary:
+        key = os.environ.get("VLLM_API_KEY")
+        self._client = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=self._spec.settings.max_requests, force_close=True),
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=aiohttp.ClientTimeout(sock_connect=_START_PATIENCE),
+            read_bufsize=1 << 22,  # The first event repeats the prompt, on one line.
+        )
+        vocabulary = await asyncio.to_thread(load_vocabulary, self._spec.model)
+        self._tokenizer, self._end_ids = Tokenizer.from_str(vocabulary.tokenizer_json), vocabulary.end_ids
+        served = await self._served_model()
+        self._model = served["id"]
+        longest = min(self._spec.max_tokens, vocabulary.context_length)
+        if (served.get("max_model_len") or longest) < longest:
+            raise BadInputError(
+                f"rollout.max_tokens: an episode may have {longest} tokens, but the server at {self._url} takes "
+                f"{served['max_model_len']}."
+            )
+        await self._check_logprobs(self._spec.temperature)
+        return vocabulary
+
+    async def _served_model(self) -> dict[str, Any]:
+        give_up = time.monotonic() + _START_PATIENCE
+        while True:
+            try:
+                async with asyncio.timeout(_START_PATIENCE), self._client.get(f"{self._url}/v1/models") as response:
+                    if response.status == 401:
+                        raise BadInputError(f"engine.url: {self._url} wants a key. Set VLLM_API_KEY.")
+                    models: list[dict[str, Any]] = (await response.json())["data"]
+                    return next((model for model in models if model["id"] == self._spec.model.name), models[0])
+            except (aiohttp.ClientError, TimeoutError, LookupError, TypeError, ValueError) as error:
+                if time.monotonic() > give_up or not isinstance(error, aiohttp.ClientConnectionError):
+                    why = redact(str(error) or "no answer")
+                    raise BadInputError(f"engine.url: no vLLM server answers at {self._url} ({why}).") from None
+            await asyncio.sleep(1)
+
+    async def _check_logprobs(self, temperature: float) -> None:
+        """With one candidate left, a log-probability that reflects the sampling settings is 0."""
+        if temperature not in (0, 1) and not self._logprobs_checked:
+            logprobs = [p async for _, p in self._tokens({"prompt": [0], "max_tokens": 4, "top_k": 1})]
+            if min(logprobs) < -1e-6:
+                raise BadInputError(
+                    f"engine.url: the log-probabilities of {self._url} ignore the temperature. Start it with "
+                    "--logprobs-mode processed_logprobs, or set the temperature to 1."
+                )
+            self._logprobs_checked = True
+
+    async def _tokens(self, fields: dict[str, Any]) -> AsyncGenerator[tuple[int, float], None]:
+        body = {"model": self._model, "stream": True, "return_token_ids": True, "logprobs": 0, "ignore_eos": True}
+        body |= {"temperature": 1, **_UNSHAPED, **fields}
+        try:
+            async with self._client.post(f"{self._url}/v1/completions", json=body) as response:
+                if response.status != 200:
+                    kind = EpisodeError if response.status == 400 else EngineLostError
+                    raise kind(redact(f"{self._url} answered {response.status}: {(await response.text())[:500]}"))
+                async for line in response.content:
+                    if not line.startswith(b"data: {"):
+                        continue
+                    self._pulse.beat()
+                    if "error" in (event := json.loads(line[6:])):
+                        raise EngineLostError(redact(f"{self._url}: {str(event['error'])[:500]}"))
+                    for choice in event["choices"]:
+                        if ids := choice["token_ids"]:
+                            for pair in zip(ids, choice["logprobs"]["token_logprobs"], strict=True):
+                                yield pair
+        except aiohttp.ClientError as error:
+            raise EngineLostError(redact(f"{self._url}: {error}")) from None
+
+    async def generate(self, request: Request) -> Completion:
+        await self._check_logprobs(request.temperature)
+        fields = {"prompt": request.prompt_ids.tolist(), "cache_salt": f"{self._salt}-{request.cache_version}"}
+        sampling = {"max_tokens": request.max_tokens, "temperature": request.temperature, "seed": request.seed}
+        draft, ends = Draft(request, self._tokenizer, self._end_ids), {"stop_token_ids": sorted(self._end_ids)}
+        with self._pulse.request():
+            # Closing the connection aborts the request.
+            async with contextlib.aclosing(self._tokens({**fields, **sampling, **ends, **request.shaping})) as tokens:
+                async for token, logprob in tokens:
+                    if draft.add(token, logprob, self._version):
+                        return draft.completion()
+        raise EngineLostError(f"{self._url} ended a reply before it was complete")
+
+    async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
+        """Only notes that the server's owner has loaded them."""
+        self._version = version
+
+    async def seconds_stuck(self) -> float:
+        return self._pulse.seconds_stuck()
+
+    async def close(self) -> None:
+        await self._client.close()

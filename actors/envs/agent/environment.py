@@ -1,0 +1,149 @@
+"""An agent works on a terminal or code task through the gateway. Hidden tests grade what it leaves."""
+
+import contextlib
+import shlex
+from dataclasses import replace
+
+from actors.envs.agent.installation import Installation
+from actors.envs.agent.presets import MODEL, PRESETS
+from actors.envs.agent.process import launch_script, run_agent
+from actors.envs.bash_tool import observation_of
+from actors.envs.code.environment import SOLUTION_FILE, CodeEnvironment, NoHostError
+from actors.envs.protocol import EpisodeSandbox, Grade
+from actors.envs.settings import DEFAULT_MAX_TURNS, EnvSettings
+from actors.envs.terminal import TerminalEnvironment, start_folder
+from actors.envs.terminal_grader import grade
+from actors.errors import (
+    BadInputError,
+    DiskLimitError,
+    EpisodeError,
+    MemoryLimitError,
+    SandboxLostError,
+    TaskBrokenError,
+)
+from actors.gateway.exchange import RefusedError, text_of
+from actors.gateway.gateway import Access, Gateway
+from actors.gateway.reach import UntestableError, why_unreachable
+from actors.gateway.session import Session
+from actors.records import Need, Outcome, Task, Turn
+from actors.sandboxes.protocol import CommandResult
+from actors.tokens.generate import Generate
+
+_AGENT_TIMEOUT = 3600.0
+_CALL_TIMEOUT = 60.0
+_MAX_SOLUTION = 1 << 20
+
+
+def _instruction(task: Task) -> str:
+    """The agent has a system prompt of its own, and examples of another way of giving commands would mislead it."""
+    try:
+        text = text_of(next((m["content"] for m in reversed(task.messages) if m["role"] == "user"), ""))
+    except RefusedError as error:
+        raise TaskBrokenError(f"its instruction is not text: {error}") from None
+    return f"{text}\n\nWrite your code to the file {SOLUTION_FILE}." if task.env == "code" else text
+
+
+class AgentEnvironment:
+    highest_reward = 1.0
+    # What the agent's process holds cannot be rebuilt from a journal.
+    recoverable = False
+
+    def __init__(self, settings: EnvSettings, gateway: Gateway) -> None:
+        if bool(settings.agent) == bool(settings.command):
+            raise BadInputError(f"env.kind: agent needs either env.agent ({', '.join(PRESETS)}) or env.command.")
+        self._settings, self._gateway = settings, gateway
+        self._terminal, self._code = TerminalEnvironment(settings), CodeEnvironment(settings.for_judging_code())
+        self.lowest_reward = self._code.lowest_reward
+        self._preset = PRESETS[settings.agent] if settings.agent else None
+        self._copy = Installation.find(self._preset.program, settings.agent_path) if self._preset else None
+        self.host_paths = self._copy.paths if self._copy else ()
+        self._command, self._variables = settings.command or "", dict[str, str]()
+        if self._preset:
+            start, own = self._preset.start(settings.slim), shlex.quote(self._copy.executable if self._copy else "")
+            self._program = own if settings.agent_path else f'"$(type -P {self._preset.program} || echo {own})"'
+            self._command, self._variables = f"exec {self._program} {start.arguments}", start.variables
+
+    async def set_up(self, task: Task, sandbox: EpisodeSandbox) -> None:
+        if task.env in ("terminal", "code"):
+            await (self._terminal if task.env == "terminal" else self._code).set_up(task, sandbox)
+        if self._preset and (await sandbox.run(f"[ -x {self._program} ]", timeout=_CALL_TIMEOUT)).exit_code:
+            if not self._copy:
+                raise TaskBrokenError(
+                    f"neither the sandbox nor the worker's node has {self._preset.program}. "
+                    f"Install it ({self._preset.install}), or set env.agent_path"
+                )
+            await self._copy.upload_to(sandbox)
+
+    async def rollout(self, task: Task, sandbox: EpisodeSandbox, generate: Generate) -> Grade:
+        settings, start = self._settings, start_folder(task, sandbox) if task.env == "terminal" else "."
+        turns = settings.max_turns or task.max_turns or DEFAULT_MAX_TURNS
+        session = Session(generate, turns, settings.on_malformed_call == "tell")
+        script = launch_script(self._command, _instruction(task), start)
+        await sandbox.ready()
+        listener = await sandbox.listen() if Need.LISTENER in sandbox.provides else None
+        async with self._gateway.opened(session, listener) as access:
+            result = await self._run(task, sandbox, session, script, access)
+            if not listener and not session.failure:
+                await _rule_out_the_network(task, sandbox, session, result, access)
+        self._rule_out_our_faults(session, result)
+        outcome = Outcome.TIME_LIMIT if result.timed_out else session.limit or Outcome.SUBMITTED
+        if outcome is not Outcome.SUBMITTED and not settings.grade_at_limit:
+            return Grade(self.lowest_reward, outcome)
+        if task.env == "code":
+            return replace(await self._judge_code(task, sandbox, session), outcome=outcome)
+        if task.env == "terminal":
+            output = result.stdout if session.last_result is None else session.last_result.encode(errors="replace")
+            return Grade(await grade(task, sandbox, start, output, settings.grader_timeout_for(task)), outcome)
+        return Grade(0.0, outcome)  # `env.reward` grades a task without tests.
+
+    async def _run(
+        self, task: Task, sandbox: EpisodeSandbox, session: Session, script: str, access: Access
+    ) -> CommandResult:
+        variables = {**task.variables, **self._variables, "SANDLOOP_MODEL": MODEL}
+        variables |= {"OPENAI_BASE_URL": f"{access.url}/v1", "OPENAI_API_KEY": access.key}
+        variables |= {"ANTHROPIC_BASE_URL": access.url, "ANTHROPIC_API_KEY": access.key}
+        seconds, name = self._settings.command_timeout or task.time_limit or _AGENT_TIMEOUT, self._settings.agent
+        try:
+            result = await run_agent(sandbox, session, script, variables, seconds, self._settings.episode_timeout)
+        except EpisodeError as error:
+            sandbox.record(Turn(name or self._command, ""))
+            if isinstance(error, MemoryLimitError | DiskLimitError) and not session.last_reply:
+                raise TaskBrokenError(f"before the agent had a reply, {error}") from None
+            raise
+        stdout, stderr = (stream.replace(access.key.encode(), b"<key>") for stream in (result.stdout, result.stderr))
+        result = replace(result, stdout=stdout, stderr=stderr)
+        sandbox.record(Turn(name or self._command, observation_of(result), result.exit_code, result.timed_out))
+        return result
+
+    def _rule_out_our_faults(self, session: Session, result: CommandResult) -> None:
+        """An agent that was not served, or never started, must not be graded as if the policy had failed."""
+        if session.failure:
+            raise session.failure
+        if session.too_long and not session.last_reply:
+            raise session.too_long
+        # A preset may exit with 0 after it failed.
+        if not session.turns and (result.exit_code or self._preset):
+            said = result.text.strip()[-1000:]
+            raise TaskBrokenError(f"the agent ended with {result.exit_code} before it had a reply: {said}")
+
+    async def _judge_code(self, task: Task, sandbox: EpisodeSandbox, session: Session) -> Grade:
+        try:
+            solution = await sandbox.download(SOLUTION_FILE, max_bytes=_MAX_SOLUTION)
+            answer, is_reply = solution.decode(errors="replace"), False
+        except OSError:
+            answer, is_reply = session.last_reply.text if session.last_reply else "", True
+        try:
+            return await self._code.judge(task, sandbox, answer, is_reply)
+        except NoHostError as error:
+            # As a lost sandbox it is tried again, which shows whether the policy's commands brought it about.
+            raise SandboxLostError(str(error)) from None
+
+
+async def _rule_out_the_network(
+    task: Task, sandbox: EpisodeSandbox, session: Session, result: CommandResult, access: Access
+) -> None:
+    """For an agent that ended in a way that a broken path to the router would explain."""
+    cut_off = result.exit_code or not session.last_reply or session.last_reply.uses
+    with contextlib.suppress(UntestableError):
+        if cut_off and not session.limit and (why := await why_unreachable(sandbox, access, task.variables)):
+            raise SandboxLostError(f"{why}. Check gateway.public_url with `sandloop doctor`")

@@ -1,0 +1,78 @@
+"""How each known agent is started so that it calls the gateway and nothing else, and never asks a question."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from actors.gateway.session import UNTRAINED_MODEL
+
+MODEL = "policy"
+_PROMPT = "You work in a Linux shell. Run commands with your tool until the task is done."
+# Agents give up on a reply after minutes, which a busy engine can take.
+_DAY_MS = 86_400_000
+# Besides its tools, opencode asks about paths outside the work folder and about a call that is repeated.
+_ONLY_BASH = {"*": "deny", "bash": "allow", "external_directory": "allow", "doom_loop": "allow"}
+
+
+@dataclass(frozen=True)
+class Start:
+    arguments: str
+    """In bash. The instruction is on stdin."""
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Preset:
+    program: str
+    install: str
+    start: Callable[[bool], Start]
+    """Takes `env.slim`."""
+
+
+def _opencode(slim: bool) -> Start:
+    options = {"baseURL": "{env:OPENAI_BASE_URL}", "apiKey": "{env:OPENAI_API_KEY}", "timeout": _DAY_MS}
+    models: dict[str, object] = {MODEL: {}, UNTRAINED_MODEL: {}}
+    agents = {"title": {"disable": True}, "compaction": {"model": f"sandloop/{UNTRAINED_MODEL}"}}
+    config = {
+        "provider": {"sandloop": {"npm": "@ai-sdk/openai-compatible", "options": options, "models": models}},
+        "model": f"sandloop/{MODEL}",
+        "small_model": f"sandloop/{UNTRAINED_MODEL}",
+        "permission": _ONLY_BASH if slim else {"*": "allow", "question": "deny"},
+        "agent": agents | ({"build": {"prompt": _PROMPT}} if slim else {}),
+        "compaction": {"auto": not slim},
+    }
+    quiet = {"OPENCODE_DISABLE_MODELS_FETCH": "1", "OPENCODE_DISABLE_AUTOUPDATE": "1"}
+    return Start("run", {"OPENCODE_CONFIG_CONTENT": json.dumps(config), **quiet})
+
+
+def _claude_code(slim: bool) -> Start:
+    # Tools are allowed by name, because the flag that skips every permission is refused to root.
+    tools = "Bash" if slim else "Bash,Read,Edit,Write,Glob,Grep,Agent"
+    variables = {
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": UNTRAINED_MODEL,
+        "CLAUDE_CODE_SUBAGENT_MODEL": MODEL,
+        "API_TIMEOUT_MS": str(_DAY_MS),
+    }
+    slimmed = f" --bare --tools Bash --system-prompt '{_PROMPT}'" * slim
+    return Start(f"-p --model {MODEL} --allowedTools {tools}{slimmed}", variables | {"DISABLE_COMPACT": str(int(slim))})
+
+
+def _mini_swe_agent(slim: bool) -> Start:
+    variables = {
+        "MSWEA_CONFIGURED": "true",
+        "MSWEA_COST_TRACKING": "ignore_errors",
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    }
+    submit = "Then run: echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+    slimmed = f" -c 'agent.system_template={_PROMPT} {submit}' -c 'agent.instance_template={{{{task}}}}'" * slim
+    settings = f"-c mini.yaml -c model.model_kwargs.timeout={_DAY_MS // 1000}{slimmed}"
+    return Start(f'-m openai/{MODEL} -t "$(cat)" -y --exit-immediately {settings}', variables)
+
+
+PRESETS = {
+    "opencode": Preset("opencode", "npm install -g opencode-ai", _opencode),
+    "claude-code": Preset("claude", "npm install -g @anthropic-ai/claude-code", _claude_code),
+    "mini-swe-agent": Preset("mini", "pipx install mini-swe-agent", _mini_swe_agent),
+}

@@ -1,0 +1,135 @@
+"""`sandloop.Environment`: an environment that is a few tools and a reward."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
+
+from actors.envs.protocol import EpisodeSandbox, Grade
+from actors.envs.settings import DEFAULT_MAX_TURNS, EnvSettings
+from actors.errors import BadInputError, OutOfTokensError
+from actors.records import Message, Outcome, Task, Turn
+from actors.tokens.generate import Generate
+from actors.tokens.tool_calls import ToolCall, with_declared_types
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def tool(method: F) -> F:
+    """Offers a method to the policy, under its name, docstring and annotations. It may be async."""
+    method.is_tool = True  # type: ignore[attr-defined]
+    return method
+
+
+class ToolError(Exception):
+    """Raised by a tool to tell the policy what it did wrong. Any other exception excludes the episode."""
+
+
+class Environment:
+    """One instance for each episode. That ends at a reply without a call, or once a tool sets `done`."""
+
+    lowest_reward: ClassVar[float] = 0.0
+    highest_reward: ClassVar[float] = 1.0
+    needs_sandbox: ClassVar[bool] = True
+
+    task: Task
+    sandbox: EpisodeSandbox
+    options: Mapping[str, Any]
+    """`env.options`."""
+    messages: list[Message]
+    done = False
+
+    async def set_up(self) -> None:
+        """Runs before the first reply, and may change `messages`."""
+
+    async def reward(self) -> float:
+        raise NotImplementedError
+
+
+async def _settled(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def _arguments_model(name: str, method: Callable[..., Any]) -> type[BaseModel]:
+    parameters = list(inspect.signature(method, eval_str=True).parameters.values())[1:]
+    fields: dict[str, Any] = {
+        p.name: (str if p.annotation is p.empty else p.annotation, ... if p.default is p.empty else p.default)
+        for p in parameters
+    }
+    return create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+
+
+def _described(name: str, method: Callable[..., Any], model: type[BaseModel]) -> dict[str, Any]:
+    schema = {key: value for key, value in model.model_json_schema().items() if key != "title"}
+    for parameter in schema["properties"].values():
+        parameter.pop("title", None)
+    function = {"name": name, "description": inspect.getdoc(method) or "", "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+class ToolLoop:
+    """Runs a subclass of `Environment`."""
+
+    def __init__(self, kind: type[Environment], settings: EnvSettings) -> None:
+        self._kind, self._settings = kind, settings
+        self.lowest_reward, self.highest_reward = kind.lowest_reward, kind.highest_reward
+        self.needs_sandbox = kind.needs_sandbox
+        methods = dict(inspect.getmembers(kind, lambda member: hasattr(member, "is_tool")))
+        if kind.reward is Environment.reward:
+            raise BadInputError(f"env.kind: {settings.kind} has no reward method.")
+        try:
+            self._models = {name: _arguments_model(name, method) for name, method in methods.items()}
+            self._tools = [_described(name, methods[name], model) for name, model in self._models.items()]
+        except (PydanticUserError, NameError) as error:
+            why = str(error).partition("\n")[0]
+            raise BadInputError(
+                f"env.kind: a tool of {settings.kind} has an annotation unfit for JSON: {why}"
+            ) from None
+
+    async def set_up(self, task: Task, sandbox: EpisodeSandbox) -> None:
+        """Each instance does its own, in `rollout`, since it may change the prompt."""
+
+    async def rollout(self, task: Task, sandbox: EpisodeSandbox, generate: Generate) -> Grade:
+        episode = self._kind()
+        episode.task, episode.sandbox, episode.options = task, sandbox, self._settings.options
+        episode.messages = self._settings.opening_messages(task, None)
+        await _settled(episode.set_up())
+        outcome = await self._play(episode, generate)
+        if outcome is not Outcome.SUBMITTED and not self._settings.grade_at_limit:
+            return Grade(self.lowest_reward, outcome)
+        return Grade(await _settled(episode.reward()), outcome)
+
+    async def _play(self, episode: Environment, generate: Generate) -> Outcome:
+        for _ in range(self._settings.max_turns or episode.task.max_turns or DEFAULT_MAX_TURNS):
+            try:
+                reply = await generate(episode.messages, tools=self._tools)
+            except OutOfTokensError:
+                return Outcome.TOKEN_LIMIT
+            episode.messages.append(reply.message)
+            if not (reply.tool_calls or reply.malformed):
+                return Outcome.SUBMITTED
+            for call in reply.tool_calls or (None,):
+                turn = await self._carry_out(episode, call) if call else Turn(None, str(reply.malformed))
+                episode.sandbox.record(turn)
+                episode.messages.append({"role": "tool", "content": turn.observation})
+                if episode.done:
+                    return Outcome.SUBMITTED
+                if turn.command is None and self._settings.on_malformed_call == "end":
+                    return Outcome.MALFORMED_CALL
+        return Outcome.TURN_LIMIT
+
+    async def _carry_out(self, episode: Environment, call: ToolCall) -> Turn:
+        if call.name not in self._models:
+            return Turn(None, f"There is no tool named {call.name!r}. There are: {', '.join(self._models)}.")
+        try:
+            arguments = self._models[call.name].model_validate(with_declared_types(call, self._tools).arguments)
+        except ValidationError as error:
+            return Turn(None, "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
+        command = f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})"
+        try:
+            result = await _settled(getattr(episode, call.name)(**dict(arguments)))
+        except ToolError as error:
+            return Turn(command, str(error), 1)
+        return Turn(command, result if isinstance(result, str) else json.dumps(result, default=str), 0)

@@ -1,0 +1,1 @@
+"""The model API that agents inside sandboxes call."""

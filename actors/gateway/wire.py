@@ -1,0 +1,42 @@
+"""A request and its answer as bytes, which is how they pass from the router to a worker."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+from actors.gateway import anthropic, openai
+from actors.gateway.exchange import RefusedError
+
+DIALECTS: dict[str, ModuleType] = {openai.PATH: openai, anthropic.PATH: anthropic}
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    path: str
+    key: str
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: int
+    body: bytes
+    is_stream: bool = False
+
+
+NOT_YET = Answer(202, b"", is_stream=True)
+"""For a streamed request that is still being sampled. The same call then waits on."""
+
+Handler = Callable[[Call], Awaitable[Answer]]
+Lookup = Callable[[str], Handler | None]
+"""Finds who answers for a key."""
+
+
+def refusal(path: str, error: RefusedError) -> Answer:
+    dialect = anthropic if path.startswith(anthropic.PATH) else openai
+    return Answer(error.status, json.dumps(dialect.error(error)).encode())
+
+
+def unknown_key() -> RefusedError:
+    return RefusedError("This key belongs to no running episode.", 401)

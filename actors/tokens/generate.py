@@ -1,0 +1,62 @@
+"""The policy as its callers see it: messages in, a reply out, and no tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypedDict, Unpack
+
+from actors.records import Message
+from actors.tokens.tool_calls import ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str
+    """Without the reasoning, and without a `stop` text."""
+    message: Message
+    """Append this to the history as it is, so that the next turn continues the same tokens."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    malformed: str | None = None
+    """Why the tool calls could not be read, in words for the model."""
+    truncated: bool = False
+    reasoning: str = ""
+    stopped_at: str | None = None
+    """The `stop` text that ended it."""
+    prompt_tokens: int = 0
+    sampled_tokens: int = 0
+
+
+class Options(TypedDict, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    max_tokens: int
+    stop: Sequence[str]
+    """The reply ends at the first of any of these."""
+    stop_after: Sequence[str]
+    """The reply ends once all of these have appeared, in order."""
+    train: bool
+    """False for a call that is no action, such as a summary. Only such a call may set the options below."""
+    temperature: float
+    seed: int
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+
+
+class Generate(Protocol):
+    """It samples with the run's settings, and keeps the tokens of every call."""
+
+    @property
+    def has_tools(self) -> bool:
+        """Whether the model's template has tool calls. If not, tools are described in the system prompt."""
+
+    @property
+    def turn_tokens(self) -> int:
+        """The run's limit on a reply."""
+
+    async def __call__(self, messages: Sequence[Message], **options: Unpack[Options]) -> Reply:
+        """Reply to the whole history. Raises `OutOfTokensError` when there is no room left."""
+
+    def forget(self, reply: Reply) -> None:
+        """Do not train the conversation that ended with this reply, after all."""

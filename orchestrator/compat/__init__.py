@@ -1,0 +1,1 @@
+"""sandloop as other trainers expect it."""

@@ -1,0 +1,76 @@
+"""A dataset, a `rollout_func` and a reward function for TRL's `GRPOTrainer`."""
+
+from typing import Any
+
+import numpy as np
+
+from actors.errors import BadInputError, RunError
+from actors.plugins import require_extra
+from actors.records import Episode
+from orchestrator.service import RolloutService
+
+
+class TrlRollouts:
+    """TRL passes only prompts to a `rollout_func`, so each prompt here is a task's id."""
+
+    def __init__(self, service: RolloutService) -> None:
+        self._service, self._tasks = service, {task.id: task for task in service.tasks}
+        self._loaded_at: int | None = None
+
+    @property
+    def dataset(self) -> Any:
+        require_extra("TrlRollouts", "trl")
+        from datasets import Dataset
+
+        return Dataset.from_dict({"prompt": list(self._tasks)})
+
+    def rollout_func(self, prompts: list[str], trainer: Any) -> dict[str, list[Any]]:
+        if unknown := [prompt for prompt in prompts if not isinstance(prompt, str) or prompt not in self._tasks]:
+            raise BadInputError(f"The prompt {str(unknown[0])[:80]!r} is no task's id. Train on TrlRollouts.dataset.")
+        self._keep_up_with(trainer)
+        counts = {prompt: prompts.count(prompt) for prompt in prompts}
+        episodes: dict[str, list[Episode]] = {}
+        for size in set(counts.values()):
+            tasks = [self._tasks[prompt] for prompt, count in counts.items() if count == size]
+            groups = self._service.run(tasks, size, trainer.args.temperature)
+            episodes |= {group.task.id: list(group.episodes) for group in groups}
+        ordered = [episodes[prompt].pop() for prompt in prompts]
+        if all(episode.excluded for episode in ordered):
+            raise RunError(
+                f"Every episode was excluded. The first ended with {ordered[0].outcome}: {ordered[0].detail}"
+            )
+        rows = [_row(episode) for episode in ordered]
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+    def reward(self, sandloop_reward: list[float | None], **_: Any) -> list[float | None]:
+        """TRL leaves an episode whose reward is None out of its group."""
+        return sandloop_reward
+
+    def _keep_up_with(self, trainer: Any) -> None:
+        if self._loaded_at == trainer.state.global_step:
+            return
+        model = trainer.accelerator.unwrap_model(trainer.model)
+        if self._service.config.engine.kind == "server":
+            if not trainer.args.use_vllm:
+                raise BadInputError("engine.kind: TRL updates a server's weights only with use_vllm=True.")
+            self._service.load_weights()
+        elif hasattr(model, "peft_config") or trainer.accelerator.num_processes > 1:
+            raise BadInputError("engine.kind: with PEFT or several processes, use server, and let TRL update it.")
+        else:
+            self._service.load_weights(model.named_parameters())
+        self._loaded_at = trainer.state.global_step
+
+
+def _row(episode: Episode) -> dict[str, Any]:
+    """TRL takes one sequence an episode, so of several segments it gets the one with the most sampled tokens."""
+    if episode.excluded or not episode.sampled_tokens:
+        return {"prompt_ids": [0], "completion_ids": [0], "logprobs": [0.0], "env_mask": [0], "sandloop_reward": None}
+    segment = max(episode.segments, key=lambda segment: int(segment.loss_mask.sum()))
+    start = int(np.argmax(segment.loss_mask))
+    return {
+        "prompt_ids": segment.token_ids[:start].tolist(),
+        "completion_ids": segment.token_ids[start:].tolist(),
+        "logprobs": segment.logprobs[start:].tolist(),
+        "env_mask": segment.loss_mask[start:].astype(int).tolist(),
+        "sandloop_reward": episode.reward,
+    }

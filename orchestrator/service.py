@@ -1,0 +1,151 @@
+"""Rollouts for a trainer of your own: the pools and the engines, with no learner, behind blocking calls."""
+
+import asyncio
+import itertools
+import logging
+import threading
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from actors.errors import BadInputError, RunError
+from actors.records import Episode, Task
+from orchestrator.advantages import advantages, counted_rewards
+from orchestrator.config import Config
+from orchestrator.jobs import ready_for_ray
+from orchestrator.plan import plan_service
+from orchestrator.task_sources import TaskSources
+
+if TYPE_CHECKING:
+    from orchestrator.serving import Serving
+
+log = logging.getLogger("sandloop")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    task: Task
+    episodes: tuple[Episode, ...]
+    advantages: tuple[float | None, ...]
+    """By `grpo.advantage`. None for an excluded episode, which must not be trained."""
+
+
+class RolloutService:
+    """A context manager. Episodes go on running, on a thread of its own, while the caller trains."""
+
+    def __init__(self, config: Config) -> None:
+        self._plan = plan_service(config)
+        self.config, self.tasks = self._plan.config, self._plan.eval_tasks
+        self._sources = TaskSources(self.tasks, self.config.weights(), self.config.run.seed)
+        self._thread: threading.Thread | None = None
+
+    def __enter__(self) -> Self:
+        started: Future[Serving] = Future()
+        created = threading.Event()
+        self._thread = threading.Thread(target=self._serve, args=(started, created), name="sandloop", daemon=True)
+        self._thread.start()
+        try:
+            self._serving = started.result()
+        except BaseException:
+            created.wait()
+            self.__exit__()
+            raise
+        return self
+
+    def _serve(self, started: "Future[Serving]", created: threading.Event) -> None:
+        async def hold() -> None:
+            from orchestrator.serving import serving
+
+            self._holding = asyncio.current_task()
+            created.set()
+            async with serving(plan) as found:
+                started.set_result(found)
+                await asyncio.Event().wait()
+
+        self._holding = None
+        try:
+            plan = ready_for_ray(self._plan)
+            asyncio.run(hold())
+        except BaseException as error:
+            if not started.done():
+                started.set_exception(error)
+            elif not isinstance(error, asyncio.CancelledError):
+                log.exception("The rollout service did not end cleanly.")
+        finally:
+            created.set()
+
+    def __exit__(self, *_: object) -> None:
+        """Destroys every sandbox, and ends every process that it started."""
+        if thread := self._thread:
+            self._thread = None
+            if self._holding and not self._holding.done():
+                self._holding.get_loop().call_soon_threadsafe(self._holding.cancel)
+            thread.join()
+
+    def _running(self) -> "Serving":
+        if not self._thread:
+            raise RunError("The rollout service is not running. Use it in a `with` block.")
+        return self._serving
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        assert self._holding is not None
+        return asyncio.run_coroutine_threadsafe(work, self._holding.get_loop())
+
+    def _start(self, task: Task, samples: int | None, temperature: float | None) -> Future[Group]:
+        serving, grpo = self._running(), self.config.grpo
+        if task.source not in self.config.weights():
+            raise BadInputError(f"Task {task.id} has the source {task.source!r}, which is no environment of this run.")
+
+        async def run() -> Group:
+            heat = self.config.rollout.temperature if temperature is None else temperature
+            episodes = await serving.run(task, samples or grpo.samples_per_prompt, heat)
+            by_id = advantages(counted_rewards(episodes), grpo.advantage)
+            return Group(task, episodes, tuple(by_id.get(episode.id) for episode in episodes))
+
+        return self._submit(run())
+
+    def _first_done(self, pending: Iterable[Future[T]]) -> Future[T]:
+        while not (done := wait(pending, self.config.watchdog.report_every, FIRST_COMPLETED).done):
+            log.warning("Still waiting for rollouts: %s.", self._serving.describe())
+        return next(future for future in pending if future in done)
+
+    def run(self, tasks: Sequence[Task], samples: int | None = None, temperature: float | None = None) -> list[Group]:
+        """A group for each of these tasks, in their order."""
+        pending = [self._start(task, samples, temperature) for task in tasks]
+        try:
+            return [self._first_done([future]).result() for future in pending]
+        finally:
+            for future in pending:
+                future.cancel()
+
+    def groups(self, count: int | None = None) -> Iterator[Group]:
+        """Groups of the run's tasks as they finish, epoch after epoch.
+
+        As in training, `grpo.prompts_per_step` times `grpo.async_steps + 1` are under way. None is filtered.
+        """
+        grpo, pending = self.config.grpo, list[Future[Group]]()
+        tasks = itertools.islice(iter(lambda: self._sources.draw(()), None), count)
+        try:
+            while True:
+                room = grpo.prompts_per_step * (grpo.async_steps + 1) - len(pending)
+                pending += [self._start(task, None, None) for task in itertools.islice(tasks, room)]
+                if not pending:
+                    return
+                pending.remove(done := self._first_done(pending))
+                yield done.result()
+        finally:
+            for future in pending:
+                future.cancel()
+
+    def load_weights(self, tensors: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> int:
+        """Takes a model's `named_parameters()` or `state_dict()`, and returns the version that later tokens carry.
+
+        With the `server` engine, load them into the server yourself, and then call this with none.
+        """
+        serving = self._running()
+        buckets = serving.publish(tensors.items() if isinstance(tensors, Mapping) else tensors)
+        if self.config.engine.kind != "scripted" and bool(buckets) == (self.config.engine.kind == "server"):
+            raise BadInputError("load_weights: the server engine takes no tensors, and any other needs them all.")
+        return self._first_done([self._submit(serving.load_weights(buckets))]).result()

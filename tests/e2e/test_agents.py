@@ -1,0 +1,77 @@
+"""Whole runs in which agents own the loop."""
+
+import contextlib
+import socket
+from pathlib import Path
+
+import pytest
+
+from actors.envs.agent.presets import PRESETS
+from tests.support.agents import require, small_agent
+from tests.support.gateway import call
+from tests.support.runs import Run
+from tests.support.services.box import Box
+from tests.support.services.fixtures import flags_of, on
+from tests.support.tasks import write_task_folders
+
+PUBLIC_PORT = 8642
+
+
+@contextlib.contextmanager
+def behind_a_public_address(service, monkeypatch):
+    """The stand-in's sandboxes have no network. One port of their own loopback leads to the gateway."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    monkeypatch.setattr(service, "_new_box", lambda tags: Box(tags, forward=(PUBLIC_PORT, port)))
+    yield flags_of(service) | {"gateway.port": port, "gateway.public_url": f"http://127.0.0.1:{PUBLIC_PORT}"}
+
+
+@pytest.mark.slow
+@on("bubblewrap", "huggingface")
+def test_each_real_agent_completes_a_training_step_with_the_small_model(
+    tmp_path, smollm, service, backend_name, monkeypatch
+):
+    from huggingface_hub import try_to_load_from_cache
+
+    # By its folder, since the stand-in takes the place of the Hub.
+    model = Path(try_to_load_from_cache(smollm, "config.json")).parent
+    entries = "".join(f'[[environments]]\nname = "{name}"\nenv.agent = "{require(name)}"\n' for name in PRESETS)
+    (tmp_path / "agents.toml").write_text(entries)
+    settings = {"model.name": model, "run.steps": 1, "eval.every": 0}
+    settings |= {"tasks.path": write_task_folders(tmp_path / "tasks"), "env.slim": True, "env.max_turns": 1}
+    settings |= {"grpo.prompts_per_step": 3, "grpo.samples_per_prompt": 2, "grpo.active_sampling": False}
+    # So small a model solves none of them, and equal rewards would give no gradient.
+    settings |= {
+        "env.reward": "tests.support.plugins:differs_by_text",
+        "rollout.turn_tokens": 12,
+        "grpo.async_steps": 0,
+    }
+    with contextlib.ExitStack() as stack:
+        remote = backend_name == "huggingface" and stack.enter_context(behind_a_public_address(service, monkeypatch))
+        run = Run(tmp_path, "train", "agents.toml", settings=settings | (remote or {})).finish()
+    rows, (step,) = run.episodes("step-*"), run.metrics
+    assert sorted(row["task_id"].partition("/")[0] for row in rows) == sorted([*PRESETS] * 2), run.stderr
+    assert all(row["advantage"] and 0 < sum(row["loss_mask"]) <= 12 and row["grader_exit_code"] == 0 for row in rows)
+    assert step["optim/grad_norm"] > 0 and step["debug/vllm_vs_local_logprob_diff_mean"] < 1e-3
+    assert not run.processes() and not service.remains(run.events("run_started")[0]["run_id"])
+
+
+@on("huggingface")
+def test_a_remote_agent_goes_through_the_router_and_a_wrong_address_is_found_and_never_a_reward(
+    tmp_path, service, monkeypatch
+):
+    settings = {"tasks.path": write_task_folders(tmp_path / "tasks"), "env.command": small_agent(), "pool.workers": 2}
+    settings |= {"engine.kind": "scripted", "engine.script": [call(command="echo 42 > answer"), "Done."]}
+    doctor = "doctor", "--egress", "127.0.0.1:9"
+    with behind_a_public_address(service, monkeypatch) as remote:
+        assert Run(tmp_path, "eval", "--json", settings=settings | remote).finish().result["mean_reward"] == 1
+        assert "reaches http://127.0.0.1:8642" in Run(tmp_path, *doctor, settings=settings | remote).finish().stdout
+        wrong = settings | remote | {"gateway.public_url": "http://127.0.0.1:8643"}
+        assert "Fix: Check that gateway.public_url" in Run(tmp_path, *doctor, settings=wrong).finish(1).stdout
+        run = Run(tmp_path, "eval", "--json", settings=wrong).finish(1)
+    assert run.result["excluded"] == 2 and "cannot reach the gateway at http://127.0.0.1:8643" in run.stderr
+
+
+def test_doctor_tests_the_way_from_a_local_sandbox(tmp_path, bubblewrap):
+    run = Run(tmp_path, "doctor", "--egress", "127.0.0.1:9", "--json", settings={"env.command": "true"}).finish()
+    assert [step["ok"] for step in run.result["steps"] if step["name"] == "gateway"] == [True]
