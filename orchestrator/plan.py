@@ -86,6 +86,8 @@ def with_env_kind(config: Config, tasks: Sequence[Task]) -> Config:
     fitting = (*_TASKS_FOR.get(kind, (kind,)), *["reply"] * (kind == "agent" and bool(env.reward)))
     if ":" not in kind and kind != "reply" and (other := next((name for name in kinds if name not in fitting), None)):
         raise BadInputError(f"env.kind: the run's environment is {kind}, but task {kinds[other]} is for {other}.")
+    if kind in ("reply", "agent") and (empty := next((task for task in tasks if not task.messages), None)):
+        raise BadInputError(f'Task {empty.id} has no "prompt" or "messages" column (found: {", ".join(empty.data)}).')
     for name, owner in (("agent", "agent"), ("command", "agent"), ("url", "openenv")):
         if getattr(env, name) and ":" not in kind and kind != owner:
             raise BadInputError(f"env.{name}: it is for the {owner} environment, and env.kind is {kind}.")

@@ -42,7 +42,7 @@ def _construct(settings: EnvSettings, gateway: Gateway) -> Rollout:
         raise BadInputError(f"{wanted} that takes the env settings ({error}).") from error
     for name in ("lowest_reward", "highest_reward", "set_up", "rollout"):
         if not hasattr(built, name):
-            raise BadInputError(f"{wanted} that has {name}.")
+            raise BadInputError(f"{wanted} with a rollout, but it has no {name}.")
     return built
 
 

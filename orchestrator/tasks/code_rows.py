@@ -25,10 +25,7 @@ def _task(row: Row, prompt: str, tests: CodeTests, solution: str) -> Task:
     files = {TESTS_FILE: File(json.dumps(tests).encode())}
     if solution.strip():
         files[SOLUTION_FILE] = File(solution.encode(errors="replace"))
-    named = row.fields.get("task_id", row.fields.get("id", row.default_id))
-    # A table with gaps in a column of whole numbers stores them all with a point.
-    task_id = str(int(named) if isinstance(named, float) and named.is_integer() else named)
-    return Task(task_id, "code", ({"role": "user", "content": f"{prompt}\n\n{_ANSWER_FORM}"},), files)
+    return Task(row.id, "code", ({"role": "user", "content": f"{prompt}\n\n{_ANSWER_FORM}"},), files)
 
 
 def humaneval_task(row: Row) -> Task:

@@ -26,6 +26,7 @@ log = logging.getLogger("sandloop")
 BUILT_IN_PREFIX = "builtin:"
 COPY_MARK = "#"
 _ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_OTHER_ROWS = "Other rows need env.reward or an env.kind of your own"
 _CODE_FORMATS = (
     ({"prompt", "test", "entry_point"}, humaneval_task),
     ({"prompt", "test_list"}, mbpp_task),
@@ -148,11 +149,10 @@ def _unknown_format(row: Row) -> BadInputError:
     nearest = max((columns for columns, _ in _CODE_FORMATS), key=lambda columns: len(columns & row.fields.keys()))
     found = f"(found: {', '.join(row.fields)})"
     if nearest & row.fields.keys():
-        return row.error(f'no "{min(nearest - row.fields.keys())}" column {found}')
+        return row.error(f'no "{min(nearest - row.fields.keys())}" column {found}. {_OTHER_ROWS}')
     return row.error(
         f"not a known kind of task {found}. HumanEval rows have prompt, test and entry_point; "
-        "MBPP, prompt and test_list; DeepCoder, problem and tests; tmax, messages and env_config. "
-        "Other rows need env.reward or an env.kind of your own"
+        "MBPP, prompt and test_list; DeepCoder, problem and tests; tmax, messages and env_config. " + _OTHER_ROWS
     )
 
 

@@ -15,9 +15,8 @@ def plain_task(row: Row) -> Task:
         messages = row.nested(name)
         if not isinstance(messages, list) or not all(map(_is_message, messages)):
             raise row.error(f'"{name}" must be a list of messages, each with a "role" and a "content" of text')
-    task_id = next((row.fields[name] for name in ("id", "task_id") if name in row.fields), row.default_id)
     reset = {"reset": row.nested("reset")} if "reset" in row.fields else {}
-    return Task(str(task_id), "reply", tuple(messages), data=row.fields | reset)
+    return Task(row.id, "reply", tuple(messages), data=row.fields | reset)
 
 
 def _is_message(message: object) -> bool:

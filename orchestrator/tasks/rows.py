@@ -30,6 +30,12 @@ class Row:
     def error(self, problem: str) -> BadInputError:
         return BadInputError(f"{self.where}: {problem}.")
 
+    @property
+    def id(self) -> str:
+        named = self.fields.get("task_id", self.fields.get("id", self.default_id))
+        # pandas writes a column of whole numbers with a gap as decimals.
+        return str(int(named) if isinstance(named, float) and named.is_integer() else named)
+
     def text(self, name: str, default: str | None = None) -> str:
         value = self.fields.get(name, default)
         if not isinstance(value, str) or (default is None and not value.strip()):

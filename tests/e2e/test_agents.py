@@ -72,6 +72,13 @@ def test_a_remote_agent_goes_through_the_router_and_a_wrong_address_is_found_and
     assert run.result["excluded"] == 2 and "cannot reach the gateway at http://127.0.0.1:8643" in run.stderr
 
 
+def test_under_nono_with_a_network_it_goes_through_the_router_and_is_stopped_at_its_limit(tmp_path, nono):
+    settings = {"tasks.path": write_task_folders(tmp_path / "tasks"), "env.command": f"{small_agent()}; sleep 600"}
+    settings |= {"engine.kind": "scripted", "engine.script": [call(command="echo 42 > answer")], "env.max_turns": 2}
+    run = Run(tmp_path, "eval", "--json", settings=settings | {"sandbox.backend": nono, "sandbox.network": True})
+    assert run.finish().result["mean_reward"] == 1
+
+
 def test_doctor_tests_the_way_from_a_local_sandbox(tmp_path, bubblewrap):
     run = Run(tmp_path, "doctor", "--egress", "127.0.0.1:9", "--json", settings={"env.command": "true"}).finish()
     assert [step["ok"] for step in run.result["steps"] if step["name"] == "gateway"] == [True]

@@ -49,5 +49,10 @@ class Rig:
             assert not processes_of_sandboxes(self.run_id)
         return episode
 
+    async def kill_sandbox(self, worker):
+        """By its own tags, since a sweep lists again, and could catch its successor too."""
+        (tags,) = (await worker._supplier.backend.find({"run": self.run_id})).values()
+        await worker.sweep({"run": self.run_id, "create": tags["create"]}, "test")
+
     def count(self, event):
         return sum(entry["event"] == event for entry in self.events)

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import replace
 
 from actors.envs.agent.installation import Installation
-from actors.envs.agent.presets import MODEL, PRESETS
+from actors.envs.agent.presets import PRESETS
 from actors.envs.agent.process import launch_script, run_agent
 from actors.envs.bash_tool import observation_of
 from actors.envs.code.environment import SOLUTION_FILE, CodeEnvironment, NoHostError
@@ -99,7 +99,7 @@ class AgentEnvironment:
     async def _run(
         self, task: Task, sandbox: EpisodeSandbox, session: Session, script: str, access: Access
     ) -> CommandResult:
-        variables = {**task.variables, **self._variables, "SANDLOOP_MODEL": MODEL}
+        variables = {**task.variables, **self._variables}
         variables |= {"OPENAI_BASE_URL": f"{access.url}/v1", "OPENAI_API_KEY": access.key}
         variables |= {"ANTHROPIC_BASE_URL": access.url, "ANTHROPIC_API_KEY": access.key}
         seconds, name = self._settings.command_timeout or task.time_limit or _AGENT_TIMEOUT, self._settings.agent

@@ -109,7 +109,7 @@ async def test_a_dead_sandbox_restarts_the_episode():
     async with made.worker() as worker:
         playing = asyncio.create_task(worker.run_episode(terminal_task(), Assignment("e", "g")))
         await eventually(lambda: running(sleep))
-        await worker.sweep({"run": made.run_id}, "test")
+        await made.kill_sandbox(worker)
         episode = await playing
     assert (episode.reward, episode.recoveries, episode.restarts, len(episode.segments)) == (1, 0, 1, 1)
     made.tap.assert_exact(episode.segments, untrained={0})

@@ -127,11 +127,11 @@ async def test_with_replay_off_nothing_is_run_twice_but_by_a_restart():
 
 @on("nono", "docker", "aio")
 async def test_other_backends_recover_too(service):
-    wait = f"timeout 2 {(sleep := unique_sleep())}; echo 2 >> answer"
+    wait = f"timeout 4 {(sleep := unique_sleep())}; echo 2 >> answer"
     rig = Rig("", [*map(fenced, ["printf 4 > answer; ls", wait, SUBMIT])], sandbox=service.settings)
     async with rig.worker() as worker:
         running_episode = asyncio.create_task(worker.run_episode(terminal_task(), Assignment("e", "g")))
         await eventually(lambda: running(sleep))
-        await worker.sweep({"run": rig.run_id}, "test")
+        await rig.kill_sandbox(worker)
         episode = await running_episode
     assert (episode.reward, episode.recoveries, episode.restarts) == (1, 1, 0) and not service.remains(rig.run_id)

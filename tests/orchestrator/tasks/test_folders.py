@@ -150,7 +150,7 @@ def test_a_huge_member_is_refused_by_its_header_and_a_cut_archive_is_not_half_re
         load(whole)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", ["shell", "shell-multiturn"])
 def test_held_out_built_in_tasks_share_no_file_name_with_the_training_ones(name):
     train, held = (
         {path for task in BUILT_IN[name](part) for path in task.files_under("seeds")} for part in (False, True)
@@ -168,3 +168,8 @@ def test_one_flipped_bit_in_an_archive_is_noticed(tmp_path, kind):
     path.write_bytes(data)
     with pytest.raises(BadInputError, match="damaged"):
         load(path)
+
+
+def test_held_out_seeds_are_not_trained_on():
+    train, held = ({task.data["reset"]["seed"] for task in BUILT_IN["seeds"](held_out)} for held_out in (False, True))
+    assert (len(train), len(held), train & held) == (512, 64, set())
