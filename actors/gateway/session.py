@@ -24,7 +24,7 @@ _SUMMARY = re.compile(rf"Your task is to create a detailed summary of|\bsummar(y
 # An agent that sends one request more often than this wants another reply, not the one that it missed.
 _RETRIES = 3
 # An agent that can shorten its history has done so by then.
-_OVERFLOWS = 3
+_OVERFLOWS = 10
 _SPARE_SIDE_CALLS = 8
 _TOOL_SETS = 16
 
