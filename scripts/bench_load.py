@@ -82,7 +82,7 @@ def load_test(slots: int, episodes: int, turns: int, think: float, **settings: o
 def scale() -> Rows:
     return {
         "2,048 slots": load_test(2048, 2048, turns=5, think=30),
-        "1,024 slots": load_test(1024, 1024, turns=8, think=30),
+        "1,024 slots": load_test(1024, 2048, turns=8, think=30),
         "a worker a sandbox": load_test(12, 12, turns=1, think=15, **{"pool.workers": 12}),
     }
 
