@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 
 from actors.envs.protocol import EpisodeSandbox, Grade
-from actors.envs.settings import DEFAULT_MAX_TURNS, EnvSettings
+from actors.envs.settings import EnvSettings
 from actors.errors import BadInputError, OutOfTokensError, SandboxLostError, TaskBrokenError
 from actors.records import Outcome, Task, Turn
 from actors.redaction import redact
@@ -54,6 +54,7 @@ class OpenEnvEnvironment:
             raise BadInputError("env.url: not set. Give the address of the OpenEnv server.")
         self._settings, self._url = settings, re.sub("^ws", "http", settings.url.rstrip("/").removesuffix("/ws"))
         self._lowest = self.lowest_reward if settings.lowest_reward is None else settings.lowest_reward
+        self._timeout = settings.command_timeout or _CALL_TIMEOUT
         self._schema: dict[str, Any] | None = None
 
     async def set_up(self, task: Task, sandbox: EpisodeSandbox) -> None:
@@ -61,9 +62,8 @@ class OpenEnvEnvironment:
 
     async def rollout(self, task: Task, sandbox: EpisodeSandbox, generate: Generate) -> Grade:
         await sandbox.ready()  # From here on, a lost session is tried like a lost sandbox.
-        timeout = aiohttp.ClientTimeout(self._settings.command_timeout or _CALL_TIMEOUT)
         try:
-            async with aiohttp.ClientSession(timeout=timeout) as client:
+            async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(self._timeout)) as client:
                 if self._schema is None:
                     async with client.get(f"{self._url}/schema", raise_for_status=True) as response:
                         self._schema = (await response.json())["action"]
@@ -78,7 +78,7 @@ class OpenEnvEnvironment:
         back_off = 0.05
         while True:
             async with client.ws_connect(f"{self._url}/ws", max_msg_size=64 << 20) as socket:
-                connection = _Connection(socket, self._settings.command_timeout or _CALL_TIMEOUT)
+                connection = _Connection(socket, self._timeout)
                 try:
                     ok, state = await connection.call("reset", task.data.get("reset", {}))
                     if ok:
@@ -104,7 +104,7 @@ class OpenEnvEnvironment:
         seen, total, wasted = _shown(state["observation"]), 0.0, False
         if messages[-1]["role"] == "user":
             seen = f"{messages.pop()['content']}\n\n{seen}"
-        for _ in range(self._settings.max_turns or task.max_turns or DEFAULT_MAX_TURNS):
+        for _ in range(self._settings.max_turns_for(task)):
             if state.get("done"):
                 break
             try:

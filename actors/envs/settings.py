@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from actors.plugins import check_name
-from actors.records import Task
+from actors.records import Outcome, Task
 from actors.settings import Duration, Settings
 
 ENVIRONMENTS = {
@@ -91,6 +91,12 @@ class EnvSettings(Settings):
     def for_judging_code(self) -> "EnvSettings":
         """An agent's timeout is not that of a test's call."""
         return self.model_copy(update={"command_timeout": None})
+
+    def max_turns_for(self, task: Task) -> int:
+        return self.max_turns or task.max_turns or DEFAULT_MAX_TURNS
+
+    def grades(self, outcome: Outcome) -> bool:
+        return outcome is Outcome.SUBMITTED or self.grade_at_limit
 
     def grader_timeout_for(self, task: Task) -> float:
         return self.grader_timeout or max(task.grader_timeout or 0, DEFAULT_GRADER_TIMEOUT)

@@ -9,7 +9,7 @@ import time
 from actors.envs.bash_tool import FENCED, SUBMIT_MARKER, TOOLS, commands_in, observation_of, with_shell_state
 from actors.envs.breaker import Breaker
 from actors.envs.protocol import EpisodeSandbox, Grade
-from actors.envs.settings import DEFAULT_MAX_TURNS, EnvSettings
+from actors.envs.settings import EnvSettings
 from actors.envs.terminal_grader import TEST_SCRIPT, grade
 from actors.errors import EpisodeError, OutOfTokensError, TaskBrokenError
 from actors.records import Need, Outcome, Task, Turn
@@ -59,7 +59,7 @@ class TerminalEnvironment:
     async def rollout(self, task: Task, sandbox: EpisodeSandbox, generate: Generate) -> Grade:
         session = _Session(self._settings, task, sandbox)
         outcome = await session.play(generate)
-        if outcome is not Outcome.SUBMITTED and not self._settings.grade_at_limit:
+        if not self._settings.grades(outcome):
             await sandbox.ready()  # A broken task must not pass for a bad policy.
             return Grade(self.lowest_reward, outcome)
         timeout = self._settings.grader_timeout_for(task)
@@ -80,7 +80,7 @@ class _Session:
         settings = self._settings
         style = TOOLS if settings.actions == "tools" or (settings.actions == "auto" and generate.has_tools) else FENCED
         messages = settings.opening_messages(self._task, style.system_prompt)
-        for _ in range(settings.max_turns or self._task.max_turns or DEFAULT_MAX_TURNS):
+        for _ in range(settings.max_turns_for(self._task)):
             try:
                 reply = await generate(messages, tools=style.tools, stop_after=() if style.tools else FENCE_STOP)
                 messages.append(reply.message)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
 
 from actors.envs.protocol import EpisodeSandbox, Grade
-from actors.envs.settings import DEFAULT_MAX_TURNS, EnvSettings
+from actors.envs.settings import EnvSettings
 from actors.errors import BadInputError, OutOfTokensError
 from actors.records import Message, Outcome, Task, Turn
 from actors.tokens.generate import Generate
@@ -97,12 +97,12 @@ class ToolLoop:
         episode.messages = self._settings.opening_messages(task, None)
         await _settled(episode.set_up())
         outcome = await self._play(episode, generate)
-        if outcome is not Outcome.SUBMITTED and not self._settings.grade_at_limit:
+        if not self._settings.grades(outcome):
             return Grade(self.lowest_reward, outcome)
         return Grade(await _settled(episode.reward()), outcome)
 
     async def _play(self, episode: Environment, generate: Generate) -> Outcome:
-        for _ in range(self._settings.max_turns or episode.task.max_turns or DEFAULT_MAX_TURNS):
+        for _ in range(self._settings.max_turns_for(episode.task)):
             try:
                 reply = await generate(episode.messages, tools=self._tools)
             except OutOfTokensError:

@@ -51,7 +51,7 @@ class Gateway:
         key = f"{self._route.prefix if self._route else 'sk'}-{secrets.token_hex(24)}"
         async with contextlib.AsyncExitStack() as stack:
             if listener:
-                from actors.gateway.front import serving  # aiohttp takes 10 MB, which only agents need.
+                from actors.gateway.front import serving  # Workers without agents need not load aiohttp.
 
                 url, max_body = f"http://127.0.0.1:{listener.getsockname()[1]}", self._settings.max_body
                 await stack.enter_async_context(

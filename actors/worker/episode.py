@@ -92,7 +92,7 @@ class EpisodeRunner:
         try:
             async with sandbox:
                 grade = await self.environment.rollout(task, sandbox, recorder)
-                if grade.outcome is not Outcome.SUBMITTED and not self._settings.grade_at_limit:
+                if not self._settings.grades(grade.outcome):
                     return replace(grade, reward=self.environment.lowest_reward)
                 reward = await self.environment.final_reward(task, sandbox, *recorder.last_exchange, grade.reward)
         except SandboxLostError:

@@ -10,7 +10,7 @@ from actors.envs.agent.process import launch_script, run_agent
 from actors.envs.bash_tool import observation_of
 from actors.envs.code.environment import SOLUTION_FILE, CodeEnvironment, NoHostError
 from actors.envs.protocol import EpisodeSandbox, Grade
-from actors.envs.settings import DEFAULT_MAX_TURNS, EnvSettings
+from actors.envs.settings import EnvSettings
 from actors.envs.terminal import TerminalEnvironment, start_folder
 from actors.envs.terminal_grader import grade
 from actors.errors import (
@@ -76,8 +76,7 @@ class AgentEnvironment:
 
     async def rollout(self, task: Task, sandbox: EpisodeSandbox, generate: Generate) -> Grade:
         settings, start = self._settings, start_folder(task, sandbox) if task.env == "terminal" else "."
-        turns = settings.max_turns or task.max_turns or DEFAULT_MAX_TURNS
-        session = Session(generate, turns, settings.on_malformed_call == "tell")
+        session = Session(generate, settings.max_turns_for(task), settings.on_malformed_call == "tell")
         script = launch_script(self._command, _instruction(task), start)
         await sandbox.ready()
         listener = await sandbox.listen() if Need.LISTENER in sandbox.provides else None
@@ -87,7 +86,7 @@ class AgentEnvironment:
                 await _rule_out_the_network(task, sandbox, session, result, access)
         self._rule_out_our_faults(session, result)
         outcome = Outcome.TIME_LIMIT if result.timed_out else session.limit or Outcome.SUBMITTED
-        if outcome is not Outcome.SUBMITTED and not settings.grade_at_limit:
+        if not settings.grades(outcome):
             return Grade(self.lowest_reward, outcome)
         if task.env == "code":
             return replace(await self._judge_code(task, sandbox, session), outcome=outcome)
