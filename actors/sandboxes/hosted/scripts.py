@@ -43,7 +43,10 @@ def under_bash(script: str, otherwise: str = f"echo {NO_BASH}") -> list[str]:
 
 def reading_stdin(script: bytes) -> list[str]:
     """The command line that runs a script which is sent to its stdin. Not every service can close that."""
-    return under_bash(f'eval "$(head -c {len(script)})"')
+    # Podman drops the output of a process that leaves input unread. The shell's own `read` needs no program.
+    lines = script.count(b"\n")
+    drain = f"left={lines}; while [ $((left -= 1)) -ge 0 ] && read -r line; do :; done; echo {NO_BASH}"
+    return under_bash(f'eval "$(head -c {len(script)})"', otherwise=drain)
 
 
 def inline(script: bytes) -> str:

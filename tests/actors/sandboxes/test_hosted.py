@@ -94,8 +94,10 @@ async def test_an_image_that_does_not_exist_is_the_tasks_fault(backend):
 @pytest.mark.parametrize(("program", "said"), [("bash", "has no bash"), ("tar", "lacks tar")])
 async def test_an_image_without_a_needed_program_is_the_tasks_fault(backend, service, program, said):
     image = service.registry.add(f"library/no-{program}", {f"usr/bin/.wh.{program}": b""})
-    with pytest.raises(TaskBrokenError, match=said):
-        await backend.create(SandboxSpec({"run": (run := uuid.uuid4().hex)}, image=image))
+    spec = SandboxSpec({"run": (run := uuid.uuid4().hex)}, image=image)
+    # Several at once, since a busy Podman loses the answer of a process that leaves its input unread.
+    errors = await asyncio.gather(*(backend.create(spec) for _ in range(6)), return_exceptions=True)
+    assert all(isinstance(error, TaskBrokenError) and said in str(error) for error in errors), errors
     assert not service.remains(run)
 
 

@@ -66,10 +66,13 @@ class OpenSandbox:
             port = free.getsockname()[1]
         config, log = podman.folder / "opensandbox.toml", podman.folder / "opensandbox.log"
         config.write_text(_CONFIG.format(port=port, gateway=self.port, key=KEY, folder=podman.folder))
+        # Podman stops reading an archive at its end mark, and now and then fails on the padding that Python adds.
+        (podman.folder / "sitecustomize.py").write_text("import tarfile; tarfile.RECORDSIZE = tarfile.BLOCKSIZE")
+        variables = {"HOME": str(podman.folder), "PYTHONPATH": str(podman.folder), "DOCKER_HOST": podman.url}
         with log.open("w") as output:
             self._process = subprocess.Popen(
                 ["setpriv", "--pdeathsig=KILL", "opensandbox-server", "--config", config],
-                env={"PATH": os.environ["PATH"], "HOME": str(podman.folder), "DOCKER_HOST": podman.url},
+                env={"PATH": os.environ["PATH"], **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
