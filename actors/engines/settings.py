@@ -23,10 +23,16 @@ class EngineSettings(Settings):
         description="`vllm`, `transformers`, `server`, `scripted` or `package.module:Name`. "
         "`auto` is `vllm` on GPUs and `transformers` otherwise.",
     )
-    count: int = Field(1, ge=1, description="Engine actors. Each takes one GPU where there are GPUs.")
+    count: int = Field(1, ge=1, description="Engine actors.")
+    tensor_parallel: int = Field(1, ge=1, description="GPUs of one node that each vLLM engine takes.")
+    share_gpu: bool = Field(
+        False, description="Put each engine on a learner's GPU. `gpu_memory_utilization` then divides its memory."
+    )
     max_requests: int = Field(256, ge=1, description="Requests that one engine works on at a time.")
     cache: Size = Field(2 << 30, description="Memory for keys and values, except for vLLM on a GPU.")
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="vLLM's share of its GPU's memory.")
+    gpu_memory_utilization: float | None = Field(
+        None, gt=0, le=1, description="vLLM's share of its GPU's memory. Unset: 0.9, or 0.3 with `share_gpu`."
+    )
     timeout: Duration = Field(600, description="An engine that is silent, or loads weights, for this long is given up.")
     url: str | None = Field(
         None, pattern="^https?://", description="For `server`: a running vLLM server. `VLLM_API_KEY` is sent to it."
@@ -38,6 +44,10 @@ class EngineSettings(Settings):
     options: dict[str, Any] = Field(
         {}, description="Further arguments of vLLM's `AsyncEngineArgs`, or of your own engine."
     )
+
+    @property
+    def memory_share(self) -> float:
+        return self.gpu_memory_utilization or (0.3 if self.share_gpu else 0.9)
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ class VllmEngine:
             "max_num_seqs": spec.settings.max_requests,
             "enable_prefix_caching": True,
             "disable_log_stats": True,
-            **({"enforce_eager": True} if on_cpu else {"gpu_memory_utilization": spec.settings.gpu_memory_utilization}),
+            **({"enforce_eager": True} if on_cpu else {"gpu_memory_utilization": spec.settings.memory_share}),
             **spec.settings.options,
             # Exact tokens rest on these, so the options cannot change them.
             "skip_tokenizer_init": True,

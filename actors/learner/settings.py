@@ -1,7 +1,7 @@
 """The `learner` section, and the part of `grpo` that the loss needs."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -12,20 +12,53 @@ from actors.settings import Settings
 class LearnerSettings(Settings):
     count: int = Field(1, ge=1, description="Learner actors. Each takes one GPU where there are GPUs.")
     learning_rate: float = Field(1e-6, ge=0, description="AdamW's learning rate.")
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        "constant", description="How the learning rate falls to 0 over `run.steps`, after the warm-up."
+    )
+    warmup_steps: int = Field(0, ge=0, description="Training steps over which the learning rate rises from 0.")
     weight_decay: float = Field(0, ge=0, description="AdamW's weight decay.")
     max_grad_norm: float = Field(1, ge=0, description="Gradients are clipped to this norm; 0 leaves them as they are.")
     zero_stage: int | None = Field(None, ge=0, le=3, description="DeepSpeed's ZeRO stage. Unset: 3 on GPUs, else 0.")
+    offload: Literal["none", "optimizer", "parameters", "both"] = Field(
+        "none", description="What is kept in CPU memory. The optimiser needs ZeRO 1 or more, parameters ZeRO 3."
+    )
+    per_node: list[Annotated[int, Field(ge=1)]] = Field(
+        [], description="Learners on each of so many nodes, such as `[8, 8]`. Unset: on as few nodes as they fit."
+    )
+    sequence_parallel: int = Field(1, ge=1, description="Learners that split each forward pass between them.")
     gradient_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
     pack_length: int = Field(
         2048, ge=1, description="Tokens in one forward pass. A longer episode gets a pass to itself."
     )
-    share_prefixes: bool = Field(True, description="Compute a prefix that episodes share once, for plain attention.")
+    share_prefixes: bool = Field(
+        True, description="Compute a prefix that episodes share once, where that is exact and saves work."
+    )
+    tile: int | None = Field(
+        None, ge=1, description="Positions whose logits exist at one time. Unset: 64 MB of logits, or 1 GB on a GPU."
+    )
+    liger: bool = Field(True, description="On GPUs, use Liger's norm and MLP kernels if it is installed.")
+    lora_rank: int = Field(0, ge=0, description="Train LoRA adapters of this rank; 0 trains the whole model.")
+    lora_alpha: float | None = Field(None, gt=0, description="Over the rank, LoRA's scale. Unset: twice the rank.")
+    lora_modules: list[str] = Field([], description="Names of the layers that get adapters. Unset: every linear one.")
 
 
 class LossSettings(Settings):
-    loss: Literal["dapo"] = Field("dapo", description="The policy loss.")
-    clip_lower: float = Field(0.2, ge=0, lt=1, description="The ratio is clipped below at 1 minus this.")
-    clip_higher: float = Field(0.272, ge=0, description="The ratio is clipped above at 1 plus this.")
+    loss: Literal["dapo", "cispo", "dppo"] = Field("dapo", description="The policy loss.")
+    clip_lower: float = Field(0.2, ge=0, lt=1, description="`dapo` clips the ratio below at 1 minus this.")
+    clip_higher: float = Field(0.272, ge=0, description="`dapo` and `cispo` clip the ratio above at 1 plus this.")
+    dppo_divergence: Literal["tv", "kl"] = Field("tv", description="How `dppo` measures a token's change.")
+    dppo_threshold: float = Field(0.1, gt=0, description="Past this change, `dppo` pushes a token no further.")
+    old_logprobs: Literal["engine", "learner"] = Field(
+        "engine", description="The ratio is taken against the sampled log-probabilities, or the learner's own."
+    )
+    importance_cap: float = Field(
+        2, ge=0, description="With its own, a token weighs own over sampled probability, up to this; 0 is off."
+    )
+    kl_estimator: Literal["k1", "k2", "k3", "ratio"] = Field(
+        "k3", description="With d the log-ratio to the reference: d, d²/2, exp(-d) - 1 + d, or the ratio times d."
+    )
+    epochs: int = Field(1, ge=1, description="Passes over each batch.")
+    minibatches: int = Field(1, ge=1, description="Optimiser steps in each pass.")
     beta: float = Field(0, ge=0, description="Weight of the KL to the starting model; 0 loads no reference model.")
 
 

@@ -25,6 +25,7 @@ class ModelSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="`auto` is `bfloat16` on GPUs and `float32` otherwise."
     )
+    fp32_head: bool = Field(False, description="Compute logits in float32, in engines and learners alike.")
 
     def dtype_on(self, hardware: Hardware) -> str:
         if self.dtype != "auto":

@@ -3,9 +3,8 @@
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 from pydantic import ValidationError
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 from actors.errors import BadInputError
 from actors.records import Blame
 from orchestrator import jobs
+from orchestrator.cli.result import Overrides, Result, listed
 from orchestrator.config import RECIPES, Config, load_config, problem_with_value
 from orchestrator.ops.check import check
 from orchestrator.ops.doctor import doctor
@@ -22,21 +22,6 @@ from orchestrator.ops.play import play
 from orchestrator.plan import Plan, plan_evaluation, plan_training
 from orchestrator.signals import run_until_signalled
 from orchestrator.tasks.text import decode_text
-
-Overrides = dict[str, str]
-_MAX_LISTED = 30
-
-
-@dataclass(frozen=True)
-class Result:
-    fields: dict[str, Any]
-    text: str
-    ok: bool = True
-
-
-def _listed(lines: list[str]) -> list[str]:
-    more = [f"... and {len(lines) - _MAX_LISTED} more; --json lists them all."] if len(lines) > _MAX_LISTED else []
-    return lines[:_MAX_LISTED] + more
 
 
 def _number(value: float | None) -> str:
@@ -54,8 +39,11 @@ def _dry_run(plan: Plan) -> Result:
 
 
 def _train(arguments: Namespace, overrides: Overrides) -> Result:
-    config = load_config(arguments.config, overrides)
-    if arguments.dry_run:
+    return train(load_config(arguments.config, overrides), arguments.dry_run)
+
+
+def train(config: Config, dry_run: bool) -> Result:
+    if dry_run:
         return _dry_run(plan_training(config))
     result = jobs.train(config)
     lines = [f"Trained {result.steps} steps in {result.seconds:.0f} s."]
@@ -63,7 +51,7 @@ def _train(arguments: Namespace, overrides: Overrides) -> Result:
         lines.append(
             f"Held-out reward: {_number(result.held_out_before)} before, {_number(result.held_out_after)} after."
         )
-    lines += _listed([f"Set aside {task_id}: {why}" for task_id, why in result.set_aside.items()])
+    lines += listed([f"Set aside {task_id}: {why}" for task_id, why in result.set_aside.items()])
     return Result(asdict(result), "\n".join([*lines, f"Model: {result.model}"]))
 
 
@@ -74,7 +62,7 @@ def _eval(arguments: Namespace, overrides: Overrides) -> Result:
     result, folder = jobs.evaluate(config)
     width = max(len(task.id) for task in result.tasks)
     worst_first = sorted(result.tasks, key=lambda task: (task.mean_reward is not None, task.mean_reward))
-    lines = _listed(
+    lines = listed(
         [f"{t.id:<{width}}  reward {_number(t.mean_reward)}  passed {t.passed} of {t.graded}" for t in worst_first]
     )
     lines.append(
@@ -99,7 +87,7 @@ def _config_for_tasks(arguments: Namespace, overrides: Overrides) -> Config:
 
 def _check(arguments: Namespace, overrides: Overrides) -> Result:
     result = run_until_signalled(check(_config_for_tasks(arguments, overrides)))
-    lines = _listed([f"{broken.id}: {broken.why}" for broken in result.broken])
+    lines = listed([f"{broken.id}: {broken.why}" for broken in result.broken])
     lines.append(f"{result.ok} of {result.tasks} tasks are sound ({result.backend}, {result.seconds:.1f} s).")
     if result.without_solution:
         lines.append(f"{len(result.without_solution)} have no reference solution, so only doing nothing was tried.")
@@ -146,8 +134,8 @@ def _janitor(arguments: Namespace, overrides: Overrides) -> Result:
     only_list = arguments.dry_run or not (arguments.run or arguments.app)
     result = run_until_signalled(janitor(settings, tags, only_list))
     runs = Counter((one.get("run", "none"), one.get("attempt", "none")) for one in result.found.values())
-    lines = _listed([f"run {run}, attempt {attempt}: {count}" for (run, attempt), count in sorted(runs.items())])
-    lines += _listed([f"{sandbox_id} was not destroyed: {why}" for sandbox_id, why in result.failed.items()])
+    lines = listed([f"run {run}, attempt {attempt}: {count}" for (run, attempt), count in sorted(runs.items())])
+    lines += listed([f"{sandbox_id} was not destroyed: {why}" for sandbox_id, why in result.failed.items()])
     which = f"on {result.backend} with " + " and ".join(f"{name} {value}" for name, value in tags.items())
     if only_list:
         advice = " To destroy them, pass --run or --app." * (bool(result.found) and not arguments.dry_run)

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn, TextIO
 
+from orchestrator.cli import grpo_fast, launch, reading
+
 _EPILOG = """\
 Any setting can follow as --section.key VALUE, for example --run.steps 5 --sandbox.backend nono.
 `sandloop train CONFIG --dry-run` prints the settings.
@@ -72,6 +74,11 @@ def _parser() -> argparse.ArgumentParser:
     janitor.add_argument("--run", metavar="RUN", help="a run's id, or its folder, whose settings then apply")
     janitor.add_argument("--app", metavar="NAME", help="every sandbox of this app, those of live runs too")
     janitor.add_argument("--dry-run", action="store_true", help="list them, and destroy nothing")
+    reading.add_commands(command)
+
+    launch.add_commands(command)
+
+    grpo_fast.add_commands(command)
     return parser
 
 
@@ -129,7 +136,7 @@ def _run(arguments: argparse.Namespace, overrides: dict[str, str]) -> int:
     sys.path.append(os.getcwd())  # For the user's own package.module:Name.
     with _reserved_stdout() as stdout:
         try:
-            result = COMMANDS[arguments.command](arguments, overrides)
+            result = (getattr(arguments, "handler", None) or COMMANDS[arguments.command])(arguments, overrides)
         except (BadInputError, RunError, OSError) as error:
             print(f"error: {printable(message := redact(str(error)))}", file=sys.stderr)
             if arguments.json:

@@ -1,0 +1,7 @@
+"""The `launch` command."""
+
+from orchestrator.cli.result import NewCommand
+
+
+def add_commands(command: NewCommand) -> None:
+    pass

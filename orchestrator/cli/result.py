@@ -1,0 +1,23 @@
+"""What a command takes and gives."""
+
+from argparse import ArgumentParser
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Overrides = dict[str, str]
+NewCommand = Callable[[str, str], ArgumentParser]
+"""Takes a command's name and summary."""
+_MAX_LISTED = 30
+
+
+@dataclass(frozen=True)
+class Result:
+    fields: dict[str, Any]
+    text: str
+    ok: bool = True
+
+
+def listed(lines: list[str]) -> list[str]:
+    more = [f"... and {len(lines) - _MAX_LISTED} more; --json lists them all."] if len(lines) > _MAX_LISTED else []
+    return lines[:_MAX_LISTED] + more
