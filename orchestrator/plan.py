@@ -15,7 +15,7 @@ from orchestrator.cluster.ray_environment import joins_a_cluster
 from orchestrator.config import Config, refuse_budget_without_price
 from orchestrator.evaluation import hold_out
 from orchestrator.tasks.hub import HUB_NAME
-from orchestrator.tasks.loading import load_tasks, own_held_out_tasks
+from orchestrator.tasks.loading import is_on_the_hub, load_tasks, own_held_out_tasks
 
 _WITH_A_MODEL = ("auto", "vllm", "transformers", "server")
 _REMOTE = ("opensandbox", "modal", "huggingface", "docker")
@@ -31,6 +31,8 @@ class Plan:
     eval_tasks: list[Task]
     highest_rewards: Mapping[str, float] = field(default_factory=dict)
     """By `Task.source`."""
+    unread: tuple[str, ...] = ()
+    """The Hub datasets that a dry run left where they are."""
 
     def tasks_of(self, source: str) -> list[Task]:
         return [task for task in self.train_tasks + self.eval_tasks if task.source == source]
@@ -40,7 +42,7 @@ Split = Callable[[Config], tuple[list[Task], list[Task]]]
 """One environment's tasks to train on, and those to evaluate."""
 
 
-def plan_training(config: Config) -> Plan:
+def plan_training(config: Config, download: bool = True) -> Plan:
     if config.rollout.temperature == 0:
         raise BadInputError(
             "rollout.temperature: must be above 0 for training, or a group's episodes would all be equal."
@@ -48,7 +50,7 @@ def plan_training(config: Config) -> Plan:
     if config.engine.kind == "server":
         raise BadInputError("engine.kind: sandloop cannot update a server's weights. Train with vllm or transformers.")
     _check_model(config, needed=True)
-    return _plan(config, _split_for_training)
+    return _plan(config, _split_for_training, download)
 
 
 def _split_for_training(config: Config) -> tuple[list[Task], list[Task]]:
@@ -58,9 +60,9 @@ def _split_for_training(config: Config) -> tuple[list[Task], list[Task]]:
     return (tasks, held_out) if (held_out := _separate_held_out(config)) else hold_out(tasks, config.eval)
 
 
-def plan_evaluation(config: Config) -> Plan:
+def plan_evaluation(config: Config, download: bool = True) -> Plan:
     _check_model(config, needed=config.engine.kind in _WITH_A_MODEL)
-    return _plan(config, _split_for_evaluation)
+    return _plan(config, _split_for_evaluation, download)
 
 
 def _split_for_evaluation(config: Config) -> tuple[list[Task], list[Task]]:
@@ -119,7 +121,7 @@ def refuse_unreachable_gateway(config: Config) -> None:
         )
 
 
-def _plan(config: Config, split: Split) -> Plan:
+def _plan(config: Config, split: Split, download: bool = True) -> Plan:
     if ":" in config.engine.kind:
         resolve("engine.kind", config.engine.kind, ENGINES)
     if config.engine.kind == "server" and not config.engine.url:
@@ -128,8 +130,10 @@ def _plan(config: Config, split: Split) -> Plan:
         raise BadInputError("eval.path: with [[environments]], each is evaluated on a share of its own tasks.")
     plan, parts, highest = Plan(config, [], []), {}, {}
     for source, given in config.parts().items():
+        remote = () if download else tuple(filter(is_on_the_hub, (given.tasks.path, given.eval.path or "")))
+        plan, part = replace(plan, unread=plan.unread + remote), _with_default_tasks(given)
         try:
-            train_tasks, eval_tasks = split(part := _with_default_tasks(given))
+            train_tasks, eval_tasks = ([], []) if remote else split(part)
             parts[source], highest[source] = _checked(part, train_tasks, eval_tasks)
         except BadInputError as error:
             raise BadInputError(f"environment {source}: {error}" if source else str(error)) from None
@@ -140,10 +144,12 @@ def _plan(config: Config, split: Split) -> Plan:
 
 def _checked(config: Config, train_tasks: list[Task], eval_tasks: list[Task]) -> tuple[Config, float]:
     """Also returns the highest reward."""
-    config = with_env_kind(config, train_tasks + eval_tasks)
     if ":" in config.sandbox.backend:
         resolve("sandbox.backend", config.sandbox.backend, BACKENDS)
     refuse_unreachable_gateway(config)
+    if not train_tasks + eval_tasks:
+        return config, 1.0
+    config = with_env_kind(config, train_tasks + eval_tasks)
     # On a cluster, only the workers' nodes need to have the agent.
     environment = LoadedEnvironment(config.env.model_copy(update={"agent_path": None} if joins_a_cluster() else {}))
     if environment.needs_sandbox and config.sandbox.budget_usd and config.sandbox.backend != "none":

@@ -17,7 +17,7 @@ sandloop train my-run.toml --grpo.async_steps 2 --sandbox.memory 4GB --engine.op
 - A duration is seconds, or text such as `90m` or `1h30m`. A size is bytes, or text such as `512MB` (powers of 1,024).
 - On the command line, a list or a table is written in JSON or TOML, and `none` unsets a value.
 - Relative paths start at the current folder.
-- `--dry-run` checks the settings and the tasks, and prints the result.
+- `--dry-run` checks the settings and the tasks, and prints the result. It downloads no Hub dataset.
 - An option whose name ends in `token`, `secret`, `password`, `key` or `pat` is never saved, printed or sent to wandb.
   Nor is the password in a URL.
 

@@ -1,5 +1,6 @@
 """Each command's result, as fields for `--json` and as text for people."""
 
+import logging
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from orchestrator.plan import Plan, plan_evaluation, plan_training
 from orchestrator.signals import run_until_signalled
 from orchestrator.tasks.text import decode_text
 
+log = logging.getLogger("sandloop")
+
 
 def _number(value: float | None) -> str:
     return "none" if value is None else f"{value:.2f}"
@@ -35,6 +38,9 @@ def _dry_run(plan: Plan) -> Result:
         tables["pool"]["workers"] = part.pool.worker_count
     settings["grpo"]["max_staleness"] = plan.config.grpo.staleness_bound
     counts = f"# {len(plan.train_tasks)} tasks to train on, {len(plan.eval_tasks)} to evaluate.\n"
+    for name in plan.unread:
+        log.warning("%s is no file or folder, so it is taken for a Hub dataset, which a dry run does not read.", name)
+    counts *= bool(plan.train_tasks or plan.eval_tasks)
     return Result(settings, counts + tomli_w.dumps(settings).rstrip())
 
 
@@ -44,7 +50,7 @@ def _train(arguments: Namespace, overrides: Overrides) -> Result:
 
 def train(config: Config, dry_run: bool) -> Result:
     if dry_run:
-        return _dry_run(plan_training(config))
+        return _dry_run(plan_training(config, download=False))
     result = jobs.train(config)
     lines = [f"Trained {result.steps} steps in {result.seconds:.0f} s."]
     if result.held_out_before is not None:
@@ -58,7 +64,7 @@ def train(config: Config, dry_run: bool) -> Result:
 def _eval(arguments: Namespace, overrides: Overrides) -> Result:
     config = load_config(arguments.config, overrides)
     if arguments.dry_run:
-        return _dry_run(plan_evaluation(config))
+        return _dry_run(plan_evaluation(config, download=False))
     result, folder = jobs.evaluate(config)
     width = max(len(task.id) for task in result.tasks)
     worst_first = sorted(result.tasks, key=lambda task: (task.mean_reward is not None, task.mean_reward))

@@ -59,6 +59,11 @@ def _built_in(name: str, held_out: bool) -> list[Task]:
     return generate(held_out)
 
 
+def is_on_the_hub(name: str) -> bool:
+    is_file = name.lower().endswith(ROW_SUFFIXES + _ARCHIVE_SUFFIXES)
+    return bool(HUB_NAME.fullmatch(name)) and not is_file and not Path(name).parent.exists()
+
+
 def _read(settings: TaskSettings, plain: bool) -> Iterator[Task]:
     name, path = settings.path, Path(settings.path).expanduser()
     if name.startswith(BUILT_IN_PREFIX):
@@ -67,11 +72,7 @@ def _read(settings: TaskSettings, plain: bool) -> Iterator[Task]:
         return _read_row_files([path], _task_data_near(path), settings, plain)
     if path.exists():
         return _read_folder_or_archive(path, settings, plain)
-    if (
-        HUB_NAME.fullmatch(name)
-        and not path.parent.exists()
-        and not name.lower().endswith(ROW_SUFFIXES + _ARCHIVE_SUFFIXES)
-    ):
+    if is_on_the_hub(name):
         files, data = download_dataset(name, settings)
         if files or not data:
             return _read_row_files(files, data, settings, plain)

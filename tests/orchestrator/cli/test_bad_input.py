@@ -62,6 +62,13 @@ def test_importing_sandloop_loads_neither_torch_nor_ray():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
 
 
+def test_a_dry_run_says_that_it_leaves_a_hub_dataset_unread(tmp_path):
+    settings = {"tasks.path": "nobody/no-dataset"}
+    run = Run(tmp_path, "train", "quickstart", "--dry-run", settings=settings, env={"HF_HUB_OFFLINE": "1"}).finish()
+    assert "nobody/no-dataset is no file or folder" in run.stderr
+    assert "tasks to train on" not in run.stdout
+
+
 def test_a_dry_run_prints_the_settings_by_section_and_writes_nothing(tmp_path):
     run = Run(tmp_path, "train", "--grpo.async_steps=2", "quickstart", "--dry-run", "--json").finish()
     assert (run.result["grpo"]["max_staleness"], run.result["env"]["kind"]) == (8, "terminal") and not run.dir.exists()
