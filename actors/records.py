@@ -1,9 +1,9 @@
 """Everything that crosses a process boundary. Records are frozen; per-token data is in arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -221,3 +221,15 @@ class RawTensor:
 
 
 WeightBucket = Mapping[str, RawTensor]
+
+BroadcastStage = Literal["join", "start", "receive", "finish"]
+Receiver = Callable[[BroadcastStage, dict[str, Any]], Awaitable[None]]
+"""Takes an engine through one stage of a broadcast."""
+
+
+@dataclass(frozen=True, slots=True)
+class Broadcast:
+    receivers: Mapping[int, Receiver]
+    """By the engine's number."""
+    gpus_each: int
+    version: int

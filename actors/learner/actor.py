@@ -5,18 +5,23 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 import ray
+from numpy.typing import NDArray
 
 from actors.errors import RunError
 from actors.learner import shipping
 from actors.learner.settings import LearnerSpec
-from actors.records import Batch
+from actors.records import Batch, Broadcast
+
+if TYPE_CHECKING:
+    from actors.learner.broadcast import Broadcaster
 
 T = TypeVar("T")
 _FULL = 1 << 20
@@ -28,6 +33,7 @@ class Learner:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="learner")
         self._listener: socket.socket | None = None
         self._scratch: Path | None = None
+        self._sender: Broadcaster | None = None
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
@@ -41,6 +47,7 @@ class Learner:
     async def start(self, host: str, port: int) -> None:
         def start() -> None:
             # The driver imports this module, and should not pay for torch.
+            from actors.learner.ranks import join_ranks
             from actors.learner.trainer import Trainer
 
             # Left alone, gloo uses whatever the host's name resolves to, which other nodes often cannot reach.
@@ -48,7 +55,8 @@ class Learner:
                 if any(address.address == ray.util.get_node_ip_address() for address in addresses):
                     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             listening = self._listener.detach() if self._listener else None
-            self._trainer = Trainer(self._spec, self._rank, host, port, listening)
+            join_ranks(self._rank, self._spec.settings.count, self._spec.hardware.device, host, port, listening)
+            self._trainer = Trainer(self._spec)
 
         await self._on_thread(start)
 
@@ -61,9 +69,30 @@ class Learner:
         def publish() -> list[Any]:
             from actors.modeling.weights import into_buckets
 
-            return [ray.put(bucket) for bucket in into_buckets(self._trainer.weights()) if self._rank == 0]
+            return [ray.put(bucket) for bucket in into_buckets(self._weights_to_send())]
 
         return await self._on_thread(publish)
+
+    async def broadcast_weights(self, order: Broadcast) -> str | None:
+        """Rank 0 returns why it failed, if it did. The ranks are then still in step."""
+        loop = asyncio.get_running_loop()
+
+        def broadcast() -> str | None:
+            if self._rank:
+                deque(self._weights_to_send(), maxlen=0)
+                return None
+            from actors.learner.broadcast import Broadcaster
+
+            self._sender = self._sender or Broadcaster(self._trainer.shapes, ray.util.get_node_ip_address(), loop)
+            return self._sender.send(self._weights_to_send(), order)
+
+        return await self._on_thread(broadcast)
+
+    def _weights_to_send(self) -> Iterator[tuple[str, Any]]:
+        return (weight for weight in self._trainer.weights() if self._rank == 0)
+
+    async def score(self, tokens: NDArray[Any], sources: NDArray[Any], targets: NDArray[Any]) -> list[float]:
+        return await self._on_thread(lambda: self._trainer.score(tokens, sources, targets))
 
     def _new_scratch(self) -> Path:
         self._scratch = Path(tempfile.mkdtemp(prefix="sandloop-learner-"))

@@ -1,5 +1,6 @@
 """The `learner` section, and the part of `grpo` that the loss needs."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -18,7 +19,12 @@ class LearnerSettings(Settings):
     warmup_steps: int = Field(0, ge=0, description="Training steps over which the learning rate rises from 0.")
     weight_decay: float = Field(0, ge=0, description="AdamW's weight decay.")
     max_grad_norm: float = Field(1, ge=0, description="Gradients are clipped to this norm; 0 leaves them as they are.")
-    zero_stage: int | None = Field(None, ge=0, le=3, description="DeepSpeed's ZeRO stage. Unset: 3 on GPUs, else 0.")
+    zero_stage: int | None = Field(
+        None,
+        ge=0,
+        le=3,
+        description="DeepSpeed's ZeRO stage. Unset: 3 on several GPUs, 2 on one, 0 on CPUs, or what `offload` needs.",
+    )
     offload: Literal["none", "optimizer", "parameters", "both"] = Field(
         "none", description="What is kept in CPU memory. The optimiser needs ZeRO 1 or more, parameters ZeRO 3."
     )
@@ -40,6 +46,23 @@ class LearnerSettings(Settings):
     lora_rank: int = Field(0, ge=0, description="Train LoRA adapters of this rank; 0 trains the whole model.")
     lora_alpha: float | None = Field(None, gt=0, description="Over the rank, LoRA's scale. Unset: twice the rank.")
     lora_modules: list[str] = Field([], description="Names of the layers that get adapters. Unset: every linear one.")
+
+    @property
+    def lowest_stage(self) -> int:
+        return {"none": 0, "optimizer": 1}.get(self.offload, 3)
+
+    def stage_on(self, hardware: Hardware) -> int:
+        if self.zero_stage is not None:
+            return self.zero_stage
+        return max(self.lowest_stage, 0 if hardware.device == "cpu" else 2 if self.count == 1 else 3)
+
+    def learning_rate_at(self, step: int, steps: int) -> float:
+        """Steps count from 1, and neither the first nor the last gets a rate of 0."""
+        if step <= self.warmup_steps:
+            return self.learning_rate * step / self.warmup_steps
+        done = min(1, (step - 1 - self.warmup_steps) / max(1, steps - self.warmup_steps))
+        factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.learning_rate * factors[self.schedule]
 
 
 class LossSettings(Settings):
@@ -69,3 +92,5 @@ class LearnerSpec:
     model: ModelSettings
     hardware: Hardware
     temperature: float
+    steps: int = 1
+    seed: int = 0

@@ -18,14 +18,22 @@ TREE_ATTENTION = "sandloop_tree"
 
 # Architectures in which tokens meet only in softmax attention, with no bias, cap or sink. Tests cover each.
 PLAIN_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "olmo2")
+# These also have linear-attention layers, which the learner can run on whole sequences but not on a tree.
+_HYBRID_ARCHITECTURES = ("qwen3_5", "qwen3_5_text")
 
 # Short branches share one masked call until its mask has this many cells; past that, the wasted products cost
 # more than another call does.
 _MAX_MASK_CELLS = 1 << 14
+# A branch below a prefix needs a mask, of its rows times its keys. A longer one gets blank queries for the prefix.
+_MAX_MASK_ROWS = 256
 
 
 def has_plain_attention(config: PreTrainedConfig) -> bool:
     return config.model_type in PLAIN_ARCHITECTURES and getattr(config, "sliding_window", None) is None
+
+
+def is_packable(config: PreTrainedConfig) -> bool:
+    return has_plain_attention(config) or config.model_type in _HYBRID_ARCHITECTURES
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +59,7 @@ class _Block:
     """One call of attention. With no mask, it is one branch, and causal."""
 
     rows: int
-    keys: torch.Tensor
+    keys: NDArray[np.int64]
     mask: torch.Tensor | None
 
 
@@ -66,7 +74,7 @@ def _blocks(branches: Sequence[Branch], device: torch.device) -> list[_Block]:
                 break
             end, rows, keys = end + 1, rows + branches[end].new, joined
         mask = torch.from_numpy(_mask(branches[start:end], keys)).to(device) if end > start + 1 else None
-        blocks.append(_Block(rows, torch.from_numpy(keys).to(device), mask))
+        blocks.append(_Block(rows, keys, mask))
         start = end
     return blocks
 
@@ -85,7 +93,10 @@ class TreeLayout:
     def __init__(self, branches: Sequence[Branch], device: torch.device, cache: KeyValueCache | None = None) -> None:
         self._device, self._cache = device, cache
         self._blocks = _blocks(branches, device)
-        self._positions = np.concatenate([np.arange(len(b.slots) - b.new, len(b.slots)) for b in branches])
+        keys = np.concatenate([block.keys for block in self._blocks])
+        # Without a cache or a shared prefix, each block's keys are its own rows.
+        self._keys = self._tensor(keys) if cache or len(keys) > sum(branch.new for branch in branches) else None
+        self.positions = np.concatenate([np.arange(len(b.slots) - b.new, len(b.slots)) for b in branches])
         self._new_slots = self._tensor(np.concatenate([branch.slots[-branch.new :] for branch in branches]))
 
     def _tensor(self, values: NDArray[Any]) -> torch.Tensor:
@@ -95,7 +106,7 @@ class TreeLayout:
         """The logits at `rows`; no other position is projected onto the vocabulary."""
         output = model(
             input_ids=self._tensor(tokens)[None],
-            position_ids=self._tensor(self._positions)[None],
+            position_ids=self._tensor(self.positions)[None],
             logits_to_keep=self._tensor(rows),
             use_cache=False,
             tree_layout=self,
@@ -110,18 +121,27 @@ class TreeLayout:
         if self._cache:
             keys, values = self._cache.layers[layer]
             key, value = keys.index_copy_(0, self._new_slots, key), values.index_copy_(0, self._new_slots, value)
-        outputs = []
-        for block, rows in zip(self._blocks, query.split([block.rows for block in self._blocks]), strict=True):
-            q, k, v = (
-                part.transpose(0, 1)[None]
-                for part in (rows, key.index_select(0, block.keys), value.index_select(0, block.keys))
-            )
-            mask, is_causal = block.mask, block.mask is None and block.rows == len(block.keys)
-            if mask is None and not is_causal and block.rows > 1:
-                mask = causal_lower_right(block.rows, len(block.keys))
-            output = scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs)
+        if self._keys is not None:
+            key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
+        rows, lengths = [block.rows for block in self._blocks], [len(block.keys) for block in self._blocks]
+        parts = zip(self._blocks, query.split(rows), key.split(lengths), value.split(lengths), strict=True)
+        return torch.cat([self._attend_block(*part, scale) for part in parts])
+
+    def _attend_block(
+        self, block: _Block, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        mask, prefix = block.mask, len(key) - block.rows
+        if mask is None and prefix and block.rows > _MAX_MASK_ROWS and not self._cache:
+            query, prefix = torch.cat([query.new_zeros(prefix, *query.shape[1:]), query]), 0
+        if mask is None and prefix and block.rows > 1:
+            mask = causal_lower_right(block.rows, len(key))
+        if query.is_cuda and (mask is not None or query.dtype == torch.float32):
+            # Flash attention takes neither, and with grouped heads torch would fall back to a full score matrix.
+            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+        q, k, v = (part.transpose(0, 1)[None] for part in (query, key, value))
+        causal, grouped = mask is None and not prefix, query.shape[1] > key.shape[1]
+        output = scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+        return output[0].transpose(0, 1)[-block.rows :]
 
 
 def _tree_attention(

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
-from actors.modeling.attention import TREE_ATTENTION, has_plain_attention
+from actors.modeling.attention import TREE_ATTENTION, is_packable
 from actors.modeling.settings import Hardware, ModelSettings
 
 
@@ -14,14 +14,13 @@ def load_config(model: ModelSettings) -> PreTrainedConfig:
 
 
 def load_model(model: ModelSettings, hardware: Hardware) -> PreTrainedModel:
-    """Call it on the thread that will run the model: the thread count is set for each thread."""
+    """Into CPU memory. Call it on the thread that will run the model: the thread count is set for each thread."""
     logging.disable_progress_bar()
     torch.set_num_threads(hardware.threads())
     loaded: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
         model.name,
         revision=model.revision,
         dtype=getattr(torch, model.dtype_on(hardware)),
-        attn_implementation=TREE_ATTENTION if has_plain_attention(load_config(model)) else None,
+        attn_implementation=TREE_ATTENTION if is_packable(load_config(model)) else None,
     )
-    torch.nn.Module.to(loaded, hardware.device)
     return loaded

@@ -1,8 +1,17 @@
 """Tiny random models over the scripted engine's byte vocabulary, and a plain forward pass to compare with."""
 
+import importlib.util
+import os
+
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+)
 
 from actors.engines.scripted import byte_vocabulary
 
@@ -14,9 +23,19 @@ _EXTRA = {
         "linear_key_head_dim": 16,
         "linear_value_head_dim": 16,
         "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
+        "linear_num_value_heads": 4,
     },
 }
+_HOLLOW_MODULE = """
+from unittest.mock import MagicMock
+
+__version__ = "0.28.0"
+
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return MagicMock()
+"""
 
 
 def save_tiny_model(folder, architecture="llama", seed=0, **config):
@@ -42,11 +61,32 @@ def save_tiny_model(folder, architecture="llama", seed=0, **config):
     return str(folder)
 
 
-def plain_model(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def save_tiny_multimodal_model(folder):
+    """Qwen3.5 in the form in which it is published: with a vision tower, and the language model one level down."""
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 64, "initializer_range": 0.05}
+    rotary = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
+    text = AutoConfig.from_pretrained(save_tiny_model(folder, "qwen3_5_text", rope_parameters=rotary, **sizes))
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
+    config = AutoConfig.for_model("qwen3_5", text_config=text.to_dict(), vision_config=vision, tie_word_embeddings=True)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def with_torchvision(folder):
+    """A `PYTHONPATH` on which vLLM's Qwen3.5 can be imported. torchvision has no build for a CPU-only torch."""
+    if importlib.util.find_spec("torchvision"):
+        return os.environ["PYTHONPATH"]
+    for package in ("", "io", "transforms", "transforms/functional", "transforms/v2", "transforms/v2/functional"):
+        (folder / "torchvision" / package).mkdir(parents=True)
+        (folder / "torchvision" / package / "__init__.py").write_text(_HOLLOW_MODULE)
+    return f"{os.environ['PYTHONPATH']}:{folder}"
+
+
+def plain_model(name, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
 def plain_logprobs(model, token_ids, temperature):
     """The log-probability of each token but the first."""
     ids = torch.tensor([int(token) for token in token_ids])
-    return torch.log_softmax(model(ids[None]).logits[0, :-1] / temperature, -1)[range(len(ids) - 1), ids[1:]]
+    return torch.log_softmax(model(ids[None]).logits[0, :-1].float() / temperature, -1)[range(len(ids) - 1), ids[1:]]

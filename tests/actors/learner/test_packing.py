@@ -1,14 +1,9 @@
-import math
-
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.learner.losses import token_terms
-from actors.learner.packing import packs_for_rank
-from actors.learner.settings import LossSettings
+from actors.learner.packing import Packer
 from actors.records import Sample, Segment
 
 
@@ -20,9 +15,9 @@ def sample(ids, trained, advantage=1.0):
 def test_a_shared_prefix_is_computed_once_and_only_trained_positions_are_projected():
     prompt = list(range(125))
     samples = [sample(prompt + reply, 3) for reply in ([1, 2, 3], [1, 2, 3], [1, 2, 4], [1, 5, 6])]
-    (pack,) = packs_for_rank(samples, 0, 1, pack_length=2048, share_prefixes=True)
-    assert (len(pack.tokens), len(pack.projected), len(pack.targets)) == (125 + 3, 4, 12)
-    (pack,) = packs_for_rank(samples, 0, 1, pack_length=2048, share_prefixes=False)
+    (pack,) = Packer(1, 2048, share_prefixes=True).packs(samples, 0)
+    assert (len(pack.tokens), len(set(pack.sources)), len(pack.targets)) == (125 + 3, 4, 12)
+    (pack,) = Packer(1, 2048).packs(samples, 0)
     assert len(pack.tokens) == 4 * 127
 
 
@@ -31,20 +26,20 @@ def test_a_shared_prefix_is_computed_once_and_only_trained_positions_are_project
     st.integers(1, 4),
     st.integers(0, 30),
     st.booleans(),
+    st.integers(1, 3),
 )
-def test_each_trained_token_is_packed_once_after_its_own_history(sequences, ranks, pack_length, share):
+def test_each_trained_token_is_packed_once_after_its_own_history(sequences, ranks, pack_length, share, multiple):
     samples = [sample(ids, len(ids) // 2, advantage=number) for number, ids in enumerate(sequences)]
-    by_rank = [
-        packs_for_rank(samples, rank, ranks, pack_length=pack_length, share_prefixes=share) for rank in range(ranks)
-    ]
+    by_rank = [Packer(ranks, pack_length, multiple, share).packs(samples, rank) for rank in range(ranks)]
     assert len({len(packs) for packs in by_rank}) == 1
     found = []
     for pack in (pack for packs in by_rank for pack in packs):
-        assert len(pack.tokens) <= pack_length or len(pack.branches) == 1
+        assert len(pack.tokens) % multiple == 0 and (np.diff(pack.sources) >= 0).all()
+        assert len(pack.tokens) - multiple < max(pack_length, pack.branches[0].new)
         history = {
             row: pack.tokens[b.slots[: at + 1]].tolist() for b in pack.branches for at, row in enumerate(b.slots)
         }
-        rows = zip(pack.projected[pack.sources], pack.targets, pack.advantages, strict=True)
+        rows = zip(pack.sources, pack.targets, pack.advantages, strict=True)
         found += [(int(advantage), [*history[row], target]) for row, target, advantage in rows]
     ends = [
         (n, ids[:end]) for n, ids in enumerate(sequences) for end in range(len(ids) - len(ids) // 2 + 1, len(ids) + 1)
@@ -52,12 +47,31 @@ def test_each_trained_token_is_packed_once_after_its_own_history(sequences, rank
     assert sorted(found) == sorted(ends)
 
 
-@pytest.mark.parametrize(
-    ("ratio", "advantage", "loss", "has_gradient"),
-    [(1.1, 2, -2.2, True), (1.5, 2, -2.544, False), (1.5, -2, 3, True), (0.5, 2, -1, True), (0.5, -2, 1.6, False)],
-)
-def test_dapo_clips_only_moves_that_have_gone_far_enough(ratio, advantage, loss, has_gradient):
-    logprob = torch.tensor([math.log(0.1 * ratio)], requires_grad=True)
-    terms = token_terms(logprob, torch.tensor([math.log(0.1)]), None, torch.tensor([advantage]), LossSettings())
-    terms["loss/total_avg"].backward()
-    assert (terms["loss/total_avg"].item(), bool(logprob.grad)) == (pytest.approx(loss), has_gradient)
+@pytest.mark.parametrize("share", [False, True])
+def test_long_episodes_are_spread_evenly_over_few_full_rounds(share):
+    draw = np.random.default_rng(0)
+    lengths = np.minimum(draw.lognormal(9.3, 0.8, 256).astype(int) + 2048, 67_000)
+    samples = [sample(np.r_[np.arange(2000), draw.integers(0, 9, n - 2000)], 10) for n in lengths]
+    packer = Packer(lanes=4, length=67_584, share_prefixes=share)
+    sizes = np.array([[len(pack.tokens) for pack in packer.packs(samples, lane)] for lane in range(4)])
+    assert sizes.max() <= 67_584 and sizes.size <= 1.15 * lengths.sum() / 67_584
+    # Each round lasts as long as its largest pack.
+    assert sizes.max(0).sum() <= 1.05 * sizes.sum() / 4
+
+
+def test_one_group_is_split_between_ranks_that_would_be_idle():
+    samples = [sample([*range(100), *[number] * 20], 20) for number in range(8)]
+    sizes = [len(pack.tokens) for lane in (0, 1) for pack in Packer(2, 2048, share_prefixes=True).packs(samples, lane)]
+    assert sizes == [100 + 4 * 19] * 2
+
+
+def test_a_prefix_that_saves_little_is_not_shared():
+    samples = [sample([*range(5), *[number] * 96], 20) for number in range(8)]
+    (pack,) = Packer(1, 2048, share_prefixes=True).packs(samples, 0)
+    assert len(pack.tokens) == 8 * 100
+
+
+def test_the_keys_that_a_trees_branches_copy_are_bounded_by_the_packs_length():
+    samples = [sample([*range(900), number, 0], 1) for number in range(100)]
+    for pack in Packer(1, 1000, share_prefixes=True).packs(samples, 0):
+        assert sum(len(branch.slots) for branch in pack.branches) <= 8 * 1000

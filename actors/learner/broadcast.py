@@ -1,0 +1,112 @@
+"""Weights to vLLM engines over NCCL, through vLLM's own weight-transfer API.
+
+Rank 0 sends, in buckets. The other ranks only take part in gathering each weight.
+"""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
+from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
+from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+
+from actors.modeling.weights import BUCKET_BYTES
+from actors.records import Broadcast, Receiver
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+
+
+class _Source(WeightSource):  # type: ignore[misc]
+    def __init__(self, shapes: Mapping[str, tuple[torch.dtype, tuple[int, ...]]]) -> None:
+        self._metadata = [ParamMeta(name, dtype, shape) for name, (dtype, shape) in shapes.items()]
+        self.weights: Weights = iter(())
+
+    def metadata(self) -> list[Any]:
+        return self._metadata
+
+    def __iter__(self) -> Weights:
+        return self.weights
+
+
+class _Engines:
+    """vLLM's `VLLMWeightSyncClient`. Its own Ray client would give every engine the same rank."""
+
+    def __init__(self, order: Broadcast, loop: asyncio.AbstractEventLoop, abort: Callable[[], None]) -> None:
+        self.order, self._loop, self._abort = order, loop, abort
+        self.failure: str | None = None
+
+    def _on_all(self, call: Callable[[int, Receiver], Awaitable[None]]) -> None:
+        async def on_one(place: int, number: int) -> None:
+            try:
+                await call(place, self.order.receivers[number])
+            except Exception as error:
+                self.failure = self.failure or f"engine {number} failed: {error}"
+                raise
+
+        async def on_all() -> None:
+            await asyncio.gather(*(on_one(*one) for one in enumerate(self.order.receivers)))
+
+        try:
+            asyncio.run_coroutine_threadsafe(on_all(), self._loop).result()
+        except Exception:
+            # Rank 0 may be in a broadcast that this engine will never join.
+            self._abort()
+            raise
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        first, each = init_info["rank_offset"], self.order.gpus_each
+        self._on_all(lambda place, engine: engine("join", init_info | {"rank_offset": first + place * each}))
+
+    def start_weight_update(self) -> None:
+        self._on_all(lambda _, engine: engine("start", {}))
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self._on_all(lambda _, engine: engine("receive", update_info))
+
+    def finish_weight_update(self, weight_version: str | None = None) -> None:
+        self._on_all(lambda _, engine: engine("finish", {"version": self.order.version}))
+
+
+class Broadcaster:
+    """Lives on rank 0. `send` runs on the learner's thread, and calls the engines on the actor's event loop."""
+
+    def __init__(
+        self, shapes: Mapping[str, tuple[torch.dtype, tuple[int, ...]]], host: str, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self._source, self._host, self._loop = _Source(shapes), host, loop
+        self._sender: Any = None
+        self._members: tuple[int, ...] = ()
+
+    def send(self, weights: Weights, order: Broadcast) -> str | None:
+        """Returns why it failed, if it did. Then any of the engines may hold half of the weights."""
+        engines, self._source.weights = _Engines(order, self._loop, self._abort), weights
+        try:
+            if tuple(order.receivers) != self._members:
+                self._form_group(engines)
+            self._sender.client = engines
+            self._sender.send_weights()
+        except Exception as error:
+            self._abort()
+            return engines.failure or f"the learner failed: {error!r}"
+        finally:
+            # The other ranks gather every weight whatever happens, and wait for this one.
+            for _ in weights:
+                pass
+        return None
+
+    def _form_group(self, engines: _Engines) -> None:
+        self._abort()
+        with socket.create_server((self._host, 0)) as free:
+            port = free.getsockname()[1]
+        size = 1 + len(engines.order.receivers) * engines.order.gpus_each
+        info = NCCLTrainerInitInfo(self._host, port, size, packed_buffer_size_bytes=BUCKET_BYTES, rank=0)
+        self._sender = WeightTransferTrainerFactory.trainer_init(info, client=engines, source=self._source)
+        self._members = tuple(engines.order.receivers)
+
+    def _abort(self) -> None:
+        self._members = ()
+        if self._sender:
+            self._sender.shutdown()

@@ -1,0 +1,72 @@
+"""LoRA through peft. Engines and exports get merged weights, so they know nothing of it."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from actors.errors import BadInputError
+from actors.learner.settings import LearnerSettings
+from actors.plugins import require_extra
+
+_NAME = "default"
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One of the plain model's weights."""
+
+    name: str
+    parts: list[nn.Parameter]
+    """It alone, or with an adapter's two matrices."""
+    scale: float = 0.0
+
+    def merged(self) -> torch.Tensor:
+        base, *adapter = (part.detach() for part in self.parts)
+        if not adapter:
+            return base
+        return torch.addmm(base.float(), adapter[1].float(), adapter[0].float(), alpha=self.scale).to(base.dtype)
+
+
+class Adapters:
+    def __init__(self, model: PreTrainedModel, settings: LearnerSettings) -> None:
+        require_extra("learner.lora_rank", "lora", "peft")
+        import peft
+        from peft.tuners.lora import Linear, LoraLayer
+
+        head = model.get_output_embeddings()
+        config = peft.LoraConfig(
+            r=settings.lora_rank,
+            lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,  # type: ignore[arg-type]
+            target_modules=settings.lora_modules or "all-linear",
+        )
+        names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module is not head]
+        for wanted in settings.lora_modules:
+            if not any(f".{name}".endswith(f".{wanted}") for name in names):
+                known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+                raise BadInputError(f"learner.lora_modules: {wanted} is none of the model's linear layers ({known}).")
+        peft.inject_adapter_in_model(config, model, _NAME)
+        self._layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+        if not all(isinstance(layer, Linear) and not layer.fan_in_fan_out for layer in self._layers):
+            raise BadInputError("learner.lora_rank: this model's layers are not plain linear ones.")
+        self._by_base: dict[nn.Parameter, Any] = {layer.base_layer.weight: layer for layer in self._layers}
+
+    def weight(self, name: str, parameter: nn.Parameter) -> Weight:
+        if (layer := self._by_base.get(parameter)) is None:
+            return Weight(name, [parameter])
+        return Weight(name, [parameter, layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight], layer.scaling[_NAME])
+
+    @contextlib.contextmanager
+    def off(self) -> Iterator[None]:
+        """The model is then the starting one, so the KL needs no second copy."""
+        for layer in self._layers:
+            layer.enable_adapters(False)
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                layer.enable_adapters(True)

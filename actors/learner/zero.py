@@ -1,0 +1,120 @@
+"""All that the learner asks of DeepSpeed. Every call is collective: all ranks make it, in the same order."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from actors.errors import RunError
+from actors.learner.lora import Weight
+from actors.learner.settings import LearnerSpec
+
+_TAG = "deepspeed"
+
+
+def import_deepspeed(device: str) -> Any:
+    os.environ["DS_ACCELERATOR"] = device
+    import deepspeed
+
+    # It would compile this shared-memory op on first use, which takes a minute and a C++ compiler. gloo will do.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def deepspeed_config(spec: LearnerSpec, trained: bool = True) -> dict[str, Any]:
+    settings, stage = spec.settings, spec.settings.stage_on(spec.hardware)
+    on_host = {"device": "cpu", "pin_memory": spec.hardware.device == "cuda"}
+    zero: dict[str, Any] = {"stage": stage}
+    if settings.offload in ("parameters", "both"):
+        zero["offload_param"] = on_host
+    if settings.offload in ("optimizer", "both") and trained:
+        zero["offload_optimizer"] = on_host
+    halved = spec.model.dtype_on(spec.hardware) == "bfloat16"
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": settings.max_grad_norm if stage or halved else 0,
+        "bf16": {"enabled": halved},
+        # A step sums the gradients of dozens of packs. Stages 0 and 1 can only do that in the model's own type.
+        **({"data_types": {"grad_accum_dtype": "fp32"}} if stage > 1 else {}),
+        "zero_optimization": zero,
+        # torch's fused AdamW runs on a CPU too, and needs no compiler.
+        "zero_force_ds_cpu_optimizer": False,
+        # Each rank is its node's first, so it saves and loads a folder that needs no other rank's.
+        "checkpoint": {"use_node_local_storage": True},
+    }
+
+
+def _place(module: nn.Module, spec: LearnerSpec, config: dict[str, Any]) -> None:
+    if config["zero_optimization"]["stage"] < 3:
+        module.to(spec.hardware.device)
+        return
+    # This moves and shards one weight at a time, and leaves the buffers where they are.
+    import_deepspeed(spec.hardware.device).zero.Init(module=module, config_dict_or_path=config)
+    for part in module.modules():
+        for name, buffer in part.named_buffers(recurse=False):
+            setattr(part, name, buffer.to(spec.hardware.device))
+
+
+def frozen(module: nn.Module, spec: LearnerSpec) -> nn.Module:
+    """For a model that is only read. ZeRO-3 shards it too."""
+    _place(module, spec, config := deepspeed_config(spec, trained=False))
+    if config["zero_optimization"]["stage"] < 3:
+        return module
+    engine: nn.Module = import_deepspeed(spec.hardware.device).initialize(model=module, config=config)[0]
+    return engine
+
+
+class Zero:
+    def __init__(self, module: nn.Module, spec: LearnerSpec) -> None:
+        self._deepspeed, self._settings = import_deepspeed(spec.hardware.device), spec.settings
+        self._stage = spec.settings.stage_on(spec.hardware)
+        _place(module, spec, config := deepspeed_config(spec))
+        self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(self._trained, weight_decay=spec.settings.weight_decay, fused=True)
+        self.engine = self._deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        # With no optimiser wrapper DeepSpeed reports no gradient norm, so we reduce and clip the gradients.
+        self._bare_optimizer = self._stage == 0 and not config["bf16"]["enabled"]
+        self.engine.enable_backward_allreduce = not self._bare_optimizer
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Adds the gradient of the sum of all ranks' losses. DeepSpeed would take their mean."""
+        self.engine.backward(loss * self._settings.count, scale_wrt_gas=False)
+
+    def step(self, learning_rate: float) -> float:
+        """Returns the gradient's norm before clipping."""
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = learning_rate
+        if not self._bare_optimizer:
+            self.engine.step()
+            return float(self.engine.get_global_grad_norm())
+        if self._settings.count > 1:
+            self.engine.buffered_allreduce_fallback()
+        norm = nn.utils.get_total_norm([p.grad for p in self._trained if p.grad is not None])
+        if 0 < self._settings.max_grad_norm < norm:
+            nn.utils.clip_grads_with_norm_(self._trained, self._settings.max_grad_norm, norm)
+        self.engine.step()
+        return float(norm)
+
+    def gathered(self, weights: Iterable[Weight]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole tensors, valid until the next step. ZeRO-3 gathers one at a time."""
+        for weight in weights:
+            with self._deepspeed.zero.GatheredParameters(weight.parts, enabled=self._stage == 3):
+                tensor = weight.merged()
+                tensor = tensor.clone() if self._stage == 3 else tensor
+            yield weight.name, tensor
+
+    def save(self, folder: str) -> None:
+        """A step draws no random number, and the schedule follows from its number. So this is all of its state."""
+        self.engine.save_checkpoint(folder, tag=_TAG, save_latest=False, exclude_frozen_parameters=True)
+        # On loading, DeepSpeed wants every rank's optimiser file to exist, though it reads only its own.
+        for own in list(Path(folder, _TAG).glob("*_optim_states.pt")):
+            for rank in range(self._settings.count):
+                own.with_name(own.name.replace(f"pp_rank_{self.engine.global_rank}_", f"pp_rank_{rank}_")).touch()
+
+    def load(self, folder: str) -> None:
+        if self.engine.load_checkpoint(folder, tag=_TAG, load_module_strict=not self._settings.lora_rank)[0] is None:
+            raise RunError(f"Learner {self.engine.global_rank} found no state in {folder}.")

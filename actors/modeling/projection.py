@@ -1,0 +1,24 @@
+"""Hidden states to logits. In bfloat16 a logit of 20 is rounded to an eighth, which `model.fp32_head` avoids."""
+
+import torch
+from torch import nn
+
+
+def project(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, exact: bool) -> torch.Tensor:
+    """The result is float32 either way, and computed as vLLM computes it."""
+    if not exact or weight.dtype == torch.float32:
+        return nn.functional.linear(hidden, weight, bias).float()
+    if hidden.is_cuda:
+        logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    else:
+        logits = hidden.float() @ weight.float().T
+    return logits if bias is None else logits.add_(bias)
+
+
+class Float32Head(nn.Module):
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = head.weight, head.bias
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return project(hidden[0], self.weight, self.bias, exact=True)[None]

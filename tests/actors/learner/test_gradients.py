@@ -1,0 +1,303 @@
+"""Real DeepSpeed ranks, in every combination of shortcuts, against a reference that takes none."""
+
+import functools
+import itertools
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+from actors.learner.settings import LearnerSettings, LearnerSpec, LossSettings
+from actors.learner.trainer import Trainer
+from actors.modeling.settings import Hardware, ModelSettings
+from actors.records import Batch, Sample, Segment
+from tests.support.learning import TEMPERATURE, awkward_batch, reference_step
+from tests.support.models import plain_logprobs, plain_model, save_tiny_model
+from tests.support.ranks import RankError, Ranks, train, weights_of
+
+ARCHITECTURES = ("llama", "qwen3", "qwen3_5_text")
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """Only one set is kept, so the tests are in order of their rank count."""
+    current = Ranks(0)
+
+    def of(count):
+        nonlocal current
+        if current.count != count:
+            current.close()
+            current = Ranks(count)
+        return current
+
+    yield of
+    current.close()
+
+
+@pytest.fixture(scope="module")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def saved(architecture, **config):
+        tied = {"tie_word_embeddings": architecture != "qwen3"}
+        return save_tiny_model(tmp_path_factory.mktemp(architecture), architecture, **tied | config)
+
+    return saved
+
+
+def spec_of(name, loss=(), model=(), **settings):
+    usual = {"learning_rate": 1, "max_grad_norm": 0, "pack_length": 200}
+    learner, model = LearnerSettings(**usual | settings), ModelSettings(name=name, **dict(model))
+    return LearnerSpec(learner, LossSettings(**dict(loss)), model, Hardware(sharing=64), TEMPERATURE)
+
+
+def batch_of(name, kind):
+    batch = awkward_batch(plain_model(name), 1)
+    if kind == "lopsided":
+        # One episode leaves other ranks nothing, and its first half leaves them no trained token.
+        return Batch(1, batch.samples[1:2])
+    if kind == "long":
+        start = batch.samples[3].segment
+        parts = [np.r_[getattr(start, name), np.resize(getattr(start, name)[-7 * n :], 300)] for n in (3, 4) for name in
+                 ("token_ids", "loss_mask", "logprobs", "versions")]  # fmt: skip
+        return Batch(1, (Sample(Segment(*parts[:4]), 1.0), Sample(Segment(*parts[4:]), -0.5)))
+    return batch
+
+
+@functools.cache
+def expected(name, kind, rate=1.0, **loss):
+    model, batch = plain_model(name), batch_of(name, kind)
+    total, norm = reference_step(model, plain_model(name), torch.optim.SGD(model.parameters(), rate), batch, **loss)
+    return batch, total, norm, {name: weight.detach().numpy() for name, weight in model.named_parameters()}
+
+
+def assert_equals_reference(ranks, name, kind="awkward", loss=(), **settings):
+    spec = spec_of(name, loss, **settings)
+    rate = spec.settings.learning_rate
+    batch, total, norm, weights = expected(name, kind, rate, **dict(loss))
+    (stats,), ours = ranks(spec.settings.count).run(train, spec, [batch])
+    assert stats["loss/total_avg"] == pytest.approx(total, abs=1e-5)
+    assert stats["optim/grad_norm"] == pytest.approx(norm, rel=1e-5) and norm > 0.1
+    assert ours.keys() == weights.keys()
+    assert max(np.abs(ours[key] - weights[key]).max() for key in weights) < 1e-5 * rate + 2e-7
+    return stats
+
+
+def combinations(count):
+    splits = [split for split in (1, 2) if count % split == 0]
+    for architecture, stage, split in itertools.product(ARCHITECTURES, range(4), splits):
+        can_share = architecture != "qwen3_5_text" and split == 1
+        for layout, tile in itertools.product(["apart", "packed", *["shared"] * can_share], (None, 7)):
+            quick = count < 3 and tile and (architecture, layout) in (("llama", "shared"), ("qwen3_5_text", "packed"))
+            yield pytest.param(count, architecture, stage, split, layout, tile, marks=[] if quick else pytest.mark.slow)
+
+
+def every_combination(count):
+    def test(ranks, model_of, count, architecture, stage, split, layout, tile):
+        settings = {"count": count, "zero_stage": stage, "sequence_parallel": split, "tile": tile}
+        settings |= {"pack_length": 1 if layout == "apart" else 200, "share_prefixes": layout == "shared"}
+        # Recomputing goes with tiling, as it does in a long run.
+        stats = assert_equals_reference(ranks, model_of(architecture), gradient_checkpointing=bool(tile), **settings)
+        assert (stats["learner/computed_tokens"] < 1000) == (layout == "shared")
+
+    return pytest.mark.parametrize("count,architecture,stage,split,layout,tile", [*combinations(count)])(test)
+
+
+test_one_rank_gives_the_references_loss_and_gradients = every_combination(1)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("gemma2", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
+        ("granite", {"logits_scaling": 3.0}),
+        ("cohere", {"logit_scale": 0.5}),
+        ("phi", {"tie_word_embeddings": False}),
+    ],
+)
+def test_other_models_get_a_pass_an_episode_and_their_own_kind_of_head(ranks, model_of, architecture, config):
+    assert_equals_reference(ranks, model_of(architecture, **config), tile=7)
+
+
+def test_a_long_branch_below_a_shared_prefix_is_exact_without_a_mask(ranks, model_of):
+    stats = assert_equals_reference(ranks, model_of("llama"), "long", pack_length=2048)
+    assert stats["learner/computed_tokens"] < 800
+
+
+def test_a_gradient_past_the_limit_is_scaled_down_to_it(ranks, model_of):
+    batch, _, norm, _ = expected(name := model_of("llama"), "awkward")
+    _, weights = ranks(1).run(train, spec_of(name, max_grad_norm=norm / 4), [batch])
+    moves = [weights[key] - weight.detach().numpy() for key, weight in plain_model(name).named_parameters()]
+    assert np.sqrt(sum(np.square(move).sum() for move in moves)) == pytest.approx(norm / 4, rel=1e-4)
+
+
+def _largest_tensors(spec, batch):
+    """The bytes of the largest tensor that a step makes, and of all that a pass keeps for its backward half."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    largest, kept = [0], {}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            if isinstance(result, torch.Tensor):
+                largest[0] = max(largest[0], result.untyped_storage().nbytes())
+            return result
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    trainer = Trainer(spec)
+    with Watch(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        trainer.step(batch)
+    return largest[0], sum(kept.values())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_memory_grows_neither_with_length_times_vocabulary_nor_with_the_square_of_the_pack(
+    ranks, model_of, architecture
+):
+    name, found = model_of(architecture, vocab_size=4096, hidden_size=32), {}
+    for length in (1024, 4096):
+        ids = np.random.default_rng(0).integers(0, 4096, (2, length)).astype(np.int32)
+        ids[1, : length // 2] = ids[0, : length // 2]
+        segments = [Segment(one, np.arange(length) > 0, np.full(length, -8, np.float32), one) for one in ids]
+        batch = Batch(1, tuple(Sample(segment, 1.0) for segment in segments))
+        found[length] = ranks(1).run(_largest_tensors, spec_of(name, pack_length=2 * length, tile=64), batch)
+    whole_logits = 4096 * 4096 * 4
+    assert found[4096][0] < whole_logits / 4
+    assert found[4096][1] < 4.1 * found[1024][1]
+
+
+@pytest.mark.slow
+def test_settings_that_the_model_cannot_follow_are_refused(ranks, model_of):
+    with pytest.raises(RankError, match=r"^BadInputError: learner.lora_modules: lm_head is none .*q_proj"):
+        ranks(1).run(train, spec_of(model_of("llama"), lora_rank=2, lora_modules=["lm_head"]), [])
+
+
+test_two_ranks_give_the_references_loss_and_gradients = every_combination(2)
+
+
+@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(("architecture", "split"), [("llama", 1), ("qwen3_5_text", 2)])
+def test_a_rank_with_nothing_to_train_keeps_in_step(ranks, model_of, architecture, split, stage):
+    assert_equals_reference(
+        ranks, model_of(architecture), "lopsided", count=2, zero_stage=stage, sequence_parallel=split
+    )
+
+
+def test_ranks_may_outnumber_key_heads(ranks, model_of):
+    assert_equals_reference(ranks, model_of("llama", num_key_value_heads=1), count=2, sequence_parallel=2)
+
+
+@pytest.mark.parametrize(("stage", "offload"), [(1, "optimizer"), (2, "optimizer"), (3, "parameters"), (3, "both")])
+def test_offloading_changes_no_gradient(ranks, model_of, stage, offload):
+    assert_equals_reference(ranks, model_of("llama"), count=2, zero_stage=stage, offload=offload)
+
+
+@pytest.mark.parametrize("old", ["engine", "learner"])
+@pytest.mark.parametrize(("architecture", "stage", "split"), [("llama", 0, 1), ("qwen3", 2, 1), ("qwen3_5_text", 3, 2)])
+def test_epochs_of_minibatches_with_a_kl_equal_the_reference(ranks, model_of, architecture, stage, split, old):
+    loss = {"beta": 0.5, "epochs": 2, "minibatches": 3, "old_logprobs": old}
+    settings = {"count": 2, "zero_stage": stage, "sequence_parallel": split, "learning_rate": 5e-4}
+    assert assert_equals_reference(ranks, model_of(architecture), loss=loss, **settings)["loss/kl_avg"] > 1e-4
+
+
+def _first_adapters(spec):
+    torch.manual_seed(spec.seed)
+    from actors.learner.scorer import Scorer
+
+    return {name: w.detach().numpy() for name, w in Scorer(spec, None, True).model.named_parameters() if "lora" in name}
+
+
+@pytest.mark.parametrize(("architecture", "stage", "split"), [("llama", 0, 1), ("llama", 2, 1), ("qwen3_5_text", 3, 2)])
+def test_lora_trains_as_peft_does_and_is_sent_merged(ranks, model_of, architecture, stage, split):
+    settings = {"count": 2, "zero_stage": stage, "sequence_parallel": split, "gradient_checkpointing": True}
+    spec = spec_of(name := model_of(architecture), {"beta": 0.5}, lora_rank=4, learning_rate=0.1, **settings)
+    model = peft.get_peft_model(plain_model(name), peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
+    adapters = {key: torch.tensor(value) for key, value in ranks(2).run(_first_adapters, spec).items()}
+    assert not model.base_model.model.load_state_dict(adapters, strict=False).unexpected_keys
+    batch, optimizer = batch_of(name, "awkward"), torch.optim.SGD(model.parameters(), 0.1)
+    losses = [reference_step(model, plain_model(name), optimizer, batch, beta=0.5)[0] for _ in range(2)]
+    stats, weights = ranks(2).run(train, spec, [batch, batch])
+    assert [one["loss/total_avg"] for one in stats] == pytest.approx(losses, abs=1e-5)
+    assert stats[0]["loss/kl_avg"] == 0 < stats[1]["loss/kl_avg"]
+    merged = dict(model.merge_and_unload().named_parameters())
+    assert weights.keys() == merged.keys()
+    assert max(np.abs(weights[key] - merged[key].detach().numpy()).max() for key in merged) < 1e-6
+
+
+def _with_and_without_a_restart(spec, batch, folder):
+    first, own = Trainer(spec), f"{folder}/{torch.distributed.get_rank()}"
+    first.step(batch), first.save(own), first.step(batch)
+    second = Trainer(spec)
+    second.load(own), second.step(batch)
+    return weights_of(first), weights_of(second)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"zero_stage": stage} for stage in (1, 2)),
+        *({"zero_stage": stage, "lora_rank": 2} for stage in (0, 2, 3)),
+        {"zero_stage": 3, "offload": "both"},
+        {"zero_stage": 3, "model": {"dtype": "bfloat16"}},
+    ],
+    ids=str,
+)
+def test_a_checkpoint_restores_all_that_the_next_step_needs(ranks, model_of, tmp_path, settings):
+    spec = spec_of(name := model_of("llama"), count=2, learning_rate=1e-3, **settings)
+    straight, resumed = ranks(2).run(_with_and_without_a_restart, spec, batch_of(name, "lopsided"), tmp_path)
+    assert all(np.array_equal(straight[key], resumed[key]) for key in straight)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_bfloat16_follows_the_float32_gradient(ranks, model_of, stage):
+    batch, total, norm, weights = expected(name := model_of("qwen3_5_text"), "awkward")
+    spec = spec_of(name, model={"dtype": "bfloat16", "fp32_head": True}, count=2, zero_stage=stage, sequence_parallel=2)
+    (stats,), ours = ranks(2).run(train, spec, [batch])
+    start = {key: weight.detach().bfloat16().float().numpy() for key, weight in plain_model(name).named_parameters()}
+    moves = [torch.tensor(np.concatenate([(w[key] - start[key]).ravel() for key in start])) for w in (ours, weights)]
+    assert (stats["loss/total_avg"], stats["optim/grad_norm"]) == pytest.approx((total, norm), rel=0.1, abs=0.01)
+    assert torch.cosine_similarity(*moves, dim=0) > 0.95
+
+
+def _score(spec, tokens, sources):
+    return Trainer(spec).score(tokens, sources, tokens[sources + 1])
+
+
+def test_bfloat16_keeps_far_positions_apart_and_a_float32_head_its_logits(ranks, model_of):
+    name = model_of("llama", initializer_range=0.2)
+    tokens, sources = np.random.default_rng(0).integers(0, 256, 3001).astype(np.int32), np.arange(2900, 3000)
+    with torch.no_grad():
+        same_type = plain_logprobs(plain_model(name, torch.bfloat16), tokens, TEMPERATURE)[sources].numpy()
+    errors = {}
+    for exact in (False, True):
+        spec = spec_of(name, model={"dtype": "bfloat16", "fp32_head": exact}, count=2, zero_stage=3)
+        errors[exact] = np.abs(ranks(2).run(_score, spec, tokens, sources) - same_type).mean()
+    # Rotary frequencies that were rounded with the weights would be off by 1 or so.
+    assert errors[False] < 1e-3 < errors[True] < 0.05
+
+
+@pytest.mark.slow
+def test_a_split_that_the_model_cannot_follow_is_refused(ranks, model_of):
+    name = model_of("llama", num_attention_heads=1, num_key_value_heads=1)
+    with pytest.raises(RankError, match=r"^BadInputError: learner.sequence_parallel: 2 does not divide"):
+        ranks(2).run(train, spec_of(name, count=2, sequence_parallel=2), [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_three_ranks_share_the_work_unevenly(ranks, model_of, architecture, stage):
+    assert_equals_reference(ranks, model_of(architecture), count=3, zero_stage=stage, tile=7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "split"), [("awkward", 2), ("lopsided", 2), ("awkward", 4)])
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
+def test_four_ranks_split_sequences_and_the_batch_at_once(ranks, model_of, architecture, kind, split):
+    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8} if architecture == "qwen3_5_text" else {}
+    settings = {"count": 4, "zero_stage": 3, "sequence_parallel": split, "gradient_checkpointing": True}
+    assert_equals_reference(ranks, model_of(architecture, **heads), kind, **settings)
