@@ -13,6 +13,10 @@ class RunError(Exception):
     """The run cannot go on, for the reason in the message. Exit status 1."""
 
 
+class DriftError(RunError):
+    """An engine and the learners do not compute the same model. Another engine would do no better."""
+
+
 class ActorLostError(RunError):
     """A Ray actor died or went silent."""
 

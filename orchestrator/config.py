@@ -3,6 +3,7 @@
 import copy
 import difflib
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,7 +51,7 @@ class RunSettings(Settings):
 
     @property
     def folder(self) -> Path:
-        return Path(self.dir or f"runs/{self.name}").expanduser()
+        return Path(os.path.expanduser(self.dir or f"runs/{self.name}"))
 
 
 class EnvironmentSettings(Settings):
@@ -175,6 +176,7 @@ def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] |
         refuse_budget_without_price(config.sandbox)
     for part in config.parts().values():
         _check_sizes(part)
+    _check_learners(config)
     return config
 
 
@@ -304,6 +306,32 @@ def _check_sizes(config: Config) -> None:
         raise BadInputError(
             f"grpo.prompts_per_step x grpo.samples_per_prompt x (grpo.async_steps + 1) is {ahead:,} episodes at a "
             f"time; the limit is {_MAX_EPISODES_AHEAD:,}."
+        )
+
+
+def _check_learners(config: Config) -> None:
+    learner, engine, grpo = config.learner, config.engine, config.grpo
+    if learner.count % learner.sequence_parallel:
+        raise BadInputError(
+            f"learner.sequence_parallel is {learner.sequence_parallel}, which does not divide learner.count "
+            f"({learner.count})."
+        )
+    if learner.per_node and sum(learner.per_node) != learner.count:
+        raise BadInputError(
+            f"learner.per_node adds up to {sum(learner.per_node)}, not learner.count ({learner.count})."
+        )
+    if learner.zero_stage is not None and learner.zero_stage < learner.lowest_stage:
+        raise BadInputError(f"learner.offload: {learner.offload} needs learner.zero_stage {learner.lowest_stage}.")
+    if not learner.lora_rank and (learner.lora_alpha or learner.lora_modules):
+        raise BadInputError("learner.lora_rank: not set, so the other LoRA settings would do nothing.")
+    if grpo.minibatches > (episodes := grpo.prompts_per_step * grpo.samples_per_prompt):
+        raise BadInputError(f"grpo.minibatches is {grpo.minibatches}, more than the {episodes} episodes of a batch.")
+    if grpo.loss == "dppo" and grpo.old_logprobs == "learner":
+        raise BadInputError("grpo.old_logprobs: dppo bounds the change from the sampled probabilities. Use engine.")
+    if engine.share_gpu and (engine.count > learner.count or engine.tensor_parallel > 1 or learner.per_node):
+        raise BadInputError(
+            "engine.share_gpu: each engine takes one learner's GPU. So engine.count can be at most learner.count, "
+            "and engine.tensor_parallel and learner.per_node cannot be set."
         )
 
 

@@ -50,6 +50,8 @@ def ready_for_ray(plan: Plan) -> Plan:
     if not joins_a_cluster():
         if plan.config.engine.kind == "vllm":
             require_extra("engine.kind", "vllm")
+        if plan.train_tasks and plan.config.learner.lora_rank:
+            require_extra("learner.lora_rank", "lora", "peft")
         for source, part in plan.config.parts().items():
             run_until_signalled(check_backend(part.sandbox, plan.tasks_of(source)))
     prepare_ray_environment()

@@ -59,7 +59,8 @@ class Loop:
             stats |= await self._learners.step(harvest.batch)
         self.rollouts.record(harvest)
         async with self._watchdog.phase("weight_sync", self._deadline):
-            await self._engines.load_weights(*await self._learners.current_weights())
+            if (drift := (await self._engines.sync()).drift) is not None:
+                stats["debug/weight_sync_drift"] = drift
         self.rollouts.advance(step)
         await self._exports.save_if_due(step)
 

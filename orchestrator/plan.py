@@ -130,7 +130,11 @@ def _plan(config: Config, split: Split, download: bool = True) -> Plan:
         raise BadInputError("eval.path: with [[environments]], each is evaluated on a share of its own tasks.")
     plan, parts, highest = Plan(config, [], []), {}, {}
     for source, given in config.parts().items():
-        remote = () if download else tuple(filter(is_on_the_hub, (given.tasks.path, given.eval.path or "")))
+        remote = (
+            ()
+            if download
+            else tuple(filter(is_on_the_hub, (given.tasks.path, given.tasks.data or "", given.eval.path or "")))
+        )
         plan, part = replace(plan, unread=plan.unread + remote), _with_default_tasks(given)
         try:
             train_tasks, eval_tasks = ([], []) if remote else split(part)

@@ -11,6 +11,7 @@ from actors.records import Episode, Task
 from actors.remote import share
 from orchestrator.cluster.fleet import Fleet, running_fleet
 from orchestrator.cluster.ray_session import ray_session, wait_for_head
+from orchestrator.cluster.weight_sync import load_buckets
 from orchestrator.groups import GroupRunner
 from orchestrator.plan import Plan
 from orchestrator.run_folder import RunFolder, new_subfolder, open_run_folder
@@ -44,13 +45,9 @@ class Serving:
         return [share(bucket) for bucket in into_buckets(tensors)]
 
     async def load_weights(self, buckets: list[Any]) -> int:
-        version = self.version + 1
-
-        async def current_weights() -> tuple[list[Any], int]:
-            return buckets, version
-
-        self._fleet.engines.current_weights = current_weights
-        await self._fleet.engines.load_weights(buckets, version)
+        version, engines = self.version + 1, self._fleet.engines
+        engines.send_weights = lambda chosen: load_buckets(chosen, buckets, version, engines.spec.settings.timeout)
+        await engines.sync()
         self.version = version
         return version
 

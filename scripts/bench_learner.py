@@ -36,7 +36,7 @@ async def main(run: Path) -> None:
             spec = LearnerSpec(
                 settings, config.grpo.loss_settings(), config.model, Hardware(), config.rollout.temperature
             )
-            learners = LearnerGroup(spec, num_cpus=0)
+            learners = LearnerGroup(spec, lambda _: {"num_cpus": 0})
             await learners.start()
             await learners.step(batch)  # The first step allocates the optimiser's state.
             began = time.perf_counter()

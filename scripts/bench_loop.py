@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ def mean_life(share: float) -> float:
 
 async def run(**settings: Any) -> dict[str, Any]:
     from orchestrator.cluster.fleet import running_fleet
+    from orchestrator.cluster.weight_sync import load_buckets
     from orchestrator.groups import GroupRunner
     from orchestrator.rollouts import Rollouts
     from orchestrator.telemetry.watchdog import Watchdog
@@ -72,7 +74,10 @@ async def run(**settings: Any) -> dict[str, Any]:
                 async for harvest in rollouts.batches():
                     await asyncio.sleep(LEARNER_SECONDS)
                     rollouts.record(harvest)
-                    await fleet.engines.load_weights([], harvest.batch.step)
+                    fleet.engines.send_weights = partial(
+                        load_buckets, buckets=[], version=harvest.batch.step, timeout=60
+                    )
+                    await fleet.engines.sync()
                     rollouts.advance(harvest.batch.step)
                     lengths.append([(len(one.episode.turns), one.episode.deaths > 0) for one in harvest.trained])
                     times.append(time.monotonic() - began)

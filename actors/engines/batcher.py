@@ -51,7 +51,7 @@ class Batcher:
         return not self._waiting and not self._running
 
     def add(self, job: Job) -> None:
-        self._waiting.append(job)
+        self._waiting.insert(0 if job.request.urgent else len(self._waiting), job)
 
     def remove(self, job: Job) -> None:
         if job in self._running:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.records import WeightBucket
+from actors.records import BroadcastStage, WeightBucket
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,8 @@ class Vocabulary:
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     """Variables of the template, such as `bos_token`."""
     context_length: int = 1 << 30
+    has_model: bool = True
+    """False if the engine's log-probabilities are made up, and so cannot be compared with the learner's."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,6 +40,8 @@ class Request:
     """It also ends with the token that completes any of these."""
     shaping: Mapping[str, float] = field(default_factory=dict)
     """`top_p` and the like, by vLLM's names. Empty if it is trained: the learner must reproduce each probability."""
+    urgent: bool = False
+    """It goes before the requests that are waiting."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -64,3 +68,9 @@ class Engine(Protocol):
         """How long it has had requests and made no progress on any."""
 
     async def close(self) -> None: ...
+
+
+class BroadcastReceiver(Protocol):
+    """An engine that can take its weights over NCCL."""
+
+    async def receive_broadcast(self, stage: BroadcastStage, details: dict[str, Any]) -> None: ...

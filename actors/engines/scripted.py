@@ -24,7 +24,9 @@ def byte_vocabulary() -> Vocabulary:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([_START, _END])
-    return Vocabulary(tokenizer.to_str(), _TEMPLATE, frozenset({len(alphabet) + 1}), {"eos_token": _END})
+    return Vocabulary(
+        tokenizer.to_str(), _TEMPLATE, frozenset({len(alphabet) + 1}), {"eos_token": _END}, has_model=False
+    )
 
 
 class ScriptedEngine:

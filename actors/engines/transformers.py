@@ -18,6 +18,7 @@ from actors.engines.vocabulary import load_vocabulary
 from actors.errors import BadInputError, EngineLostError
 from actors.modeling.attention import has_plain_attention
 from actors.modeling.loading import load_config, load_model
+from actors.modeling.projection import Float32Head
 from actors.modeling.weights import tensors_in
 from actors.records import WeightBucket
 
@@ -50,6 +51,9 @@ class TransformersEngine:
         self._vocabulary = load_vocabulary(spec.model)
         self._tokenizer = Tokenizer.from_str(self._vocabulary.tokenizer_json)
         self._model = load_model(spec.model, spec.hardware).requires_grad_(False)
+        torch.nn.Module.to(self._model, spec.hardware.device)
+        if spec.model.fp32_head:
+            self._model.set_output_embeddings(Float32Head(self._model.get_output_embeddings()))
         self._batcher = Batcher(self._model, spec.settings.cache, spec.settings.max_requests)
         longest = min(spec.max_tokens, self._vocabulary.context_length)
         if self._batcher.capacity < longest:

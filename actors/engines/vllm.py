@@ -3,50 +3,28 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import math
 import os
 import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 from actors.engines.draft import Draft
 from actors.engines.protocol import Completion, Request, Vocabulary
 from actors.engines.pulse import Pulse
 from actors.engines.settings import EngineSpec
+from actors.engines.vllm_worker import WeightLoader
 from actors.engines.vocabulary import load_vocabulary
 from actors.errors import EngineLostError
+from actors.modeling.loading import load_config
 from actors.modeling.weights import tensors_in
 from actors.plugins import require_extra
-from actors.records import WeightBucket
+from actors.records import BroadcastStage, WeightBucket
 
-
-class _Raise(logging.Handler):
-    """vLLM only warns of weights that an update left as they were."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        raise RuntimeError(record.getMessage())
-
-
-class WeightLoader:
-    """Mixed into vLLM's worker, which is another process."""
-
-    def load_weight_files(self: Any, paths: list[str]) -> None:
-        log, strict = logging.getLogger("vllm.model_executor.model_loader.reload.inplace"), _Raise(logging.WARNING)
-        log.addHandler(strict)
-        try:
-            self.reload_weights(weights_iterator=(item for path in paths for item in load_file(path).items()))
-        finally:
-            log.removeHandler(strict)
-        # On a CPU the output head computes with a packed copy. If it is tied, the reload does not pack it again.
-        if self.device.type == "cpu":
-            model = self.model_runner.get_model()
-            head = getattr(model, "language_model", model).lm_head
-            if self.model_config.hf_text_config.tie_word_embeddings:
-                head.quant_method.process_weights_after_loading(head)
+_PARTS_OF_A_MULTIMODAL_MODEL = ("model.language_model.", "model.visual.", "model.vision_", "model.multi_modal_")
 
 
 class VllmEngine:
@@ -72,6 +50,10 @@ class VllmEngine:
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        options, config = spec.settings.options, await asyncio.to_thread(load_config, spec.model)
+        # Of a model that can also see, such as Qwen3.5, the learner holds and sends only the language model.
+        self._multimodal = hasattr(config, "vision_config")
+        overrides = options.get("hf_overrides", {}) | ({"head_dtype": "float32"} if spec.model.fp32_head else {})
         arguments = {
             "model": spec.model.name,
             "revision": spec.model.revision,
@@ -80,13 +62,20 @@ class VllmEngine:
             "max_num_seqs": spec.settings.max_requests,
             "enable_prefix_caching": True,
             "disable_log_stats": True,
+            "tensor_parallel_size": spec.settings.tensor_parallel,
+            # Left alone in an actor, it may want more actors, and so more GPUs.
+            **({"distributed_executor_backend": "mp"} if spec.settings.tensor_parallel > 1 else {}),
+            **({"weight_transfer_config": {"backend": "nccl"}} if spec.settings.weight_sync == "nccl" else {}),
+            **({"language_model_only": True} if self._multimodal else {}),
             **({"enforce_eager": True} if on_cpu else {"gpu_memory_utilization": spec.settings.memory_share}),
-            **spec.settings.options,
+            **options,
+            "hf_overrides": overrides,
+            "scheduling_policy": "priority",
             # Exact tokens rest on these, so the options cannot change them.
             "skip_tokenizer_init": True,
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",
-            "worker_extension_cls": f"{__name__}.{WeightLoader.__name__}",
+            "worker_extension_cls": f"{WeightLoader.__module__}.{WeightLoader.__name__}",
         }
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
         return self._vocabulary
@@ -115,7 +104,8 @@ class VllmEngine:
         draft = Draft(request, self._tokenizer, self._vocabulary.end_ids)
         try:
             # Closing the stream aborts the request.
-            async with contextlib.aclosing(self._llm.generate(prompt, sampling, str(next(self._ids)))) as stream:
+            stream = self._llm.generate(prompt, sampling, str(next(self._ids)), priority=-request.urgent)
+            async with contextlib.aclosing(stream):
                 async for output in stream:
                     self._pulse.beat()
                     new = output.outputs[0]
@@ -130,10 +120,44 @@ class VllmEngine:
         with tempfile.TemporaryDirectory(prefix="sandloop-weights-") as folder:
             paths = [f"{folder}/{index}.safetensors" for index in range(len(buckets))]
             for path, bucket in zip(paths, buckets, strict=True):
-                await asyncio.to_thread(save_file, dict(tensors_in([bucket])), path)
-            # Clearing the cache would recompute every running context. The salt keeps new groups off it instead.
-            await self._llm.pause_generation(mode="keep", clear_cache=False)
+                tensors = {self._vllm_name(name): tensor for name, tensor in tensors_in([bucket])}
+                await asyncio.to_thread(save_file, tensors, path)
+            await self._pause()
             await self._llm.collective_rpc(WeightLoader.load_weight_files.__name__, args=(paths,))
+        await self._resume(version)
+
+    async def receive_broadcast(self, stage: BroadcastStage, details: dict[str, Any]) -> None:
+        from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
+
+        timeout = self._spec.settings.timeout
+        try:
+            async with asyncio.timeout(timeout):
+                if stage == "join":
+                    await self._llm.shutdown_weight_transfer_engine()
+                    await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(details))
+                elif stage == "start":
+                    await self._pause()
+                    await self._llm.start_weight_update()
+                elif stage == "receive":
+                    names = [self._vllm_name(name) for name in details["names"]]
+                    await self._llm.update_weights(WeightTransferUpdateRequest(details | {"names": names}))
+                else:
+                    await self._llm.finish_weight_update()
+                    await self._llm.collective_rpc(WeightLoader.pack_tied_head.__name__)
+                    await self._resume(details["version"])
+        except TimeoutError:
+            raise EngineLostError(f"the broadcast's {stage} stage took over {timeout:g} s") from None
+
+    def _vllm_name(self, name: str) -> str:
+        if self._multimodal and name.startswith("model.") and not name.startswith(_PARTS_OF_A_MULTIMODAL_MODEL):
+            return name.replace("model.", "model.language_model.", 1)
+        return name
+
+    async def _pause(self) -> None:
+        # Clearing the cache would recompute every running context. The salt keeps new groups off it instead.
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
+
+    async def _resume(self, version: int) -> None:
         # Every token from before the pause has been delivered by now, so each is labelled with its own weights.
         self._version = version
         await self._llm.resume_generation()

@@ -26,6 +26,7 @@ _OPERATIONAL = (
         "grpo.max_idle_steps",
     ),
     *("learner.pack_length", "learner.gradient_checkpointing", "learner.share_prefixes"),
+    *("learner.per_node", "learner.sequence_parallel", "learner.tile", "learner.liger"),
 )
 
 

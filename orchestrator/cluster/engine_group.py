@@ -5,14 +5,15 @@ import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 from actors.engines.protocol import Engine, Vocabulary
 from actors.engines.settings import ENGINES, EngineSpec
-from actors.errors import BadInputError, EngineLostError, LearnerLostError, RunError
-from actors.remote import Fetch, Remote
+from actors.errors import BadInputError, DriftError, EngineLostError, LearnerLostError, RunError
+from actors.remote import Remote
 from actors.worker.engine_router import Sampler
 from actors.worker.supplier import Emit
+from orchestrator.cluster.weight_sync import Delivery, Engines
 
 _PING_EVERY = 5.0
 _CLOSE_TIMEOUT = 10.0
@@ -22,10 +23,12 @@ _START_TIMEOUT = 1800.0
 
 
 class EngineGroup:
-    def __init__(self, spec: EngineSpec, emit: Emit, **resources: Any) -> None:
-        self._spec, self._resources, self._timeout, self._emit = spec, resources, spec.settings.timeout, emit
-        self.current_weights: Callable[[], Awaitable[tuple[list[Any], int]]] | None = None
-        """Gives a replacement the learners' weights, and their version."""
+    def __init__(self, spec: EngineSpec, emit: Emit, options: Callable[[int], dict[str, Any]]) -> None:
+        """`options` gives a seat's options for Ray."""
+        self.spec, self._options, self._timeout, self._emit = spec, options, spec.settings.timeout, emit
+        self.send_weights: Callable[[Engines], Awaitable[Delivery]] | None = None
+        """Gives the current weights to all engines, or to a replacement."""
+        self._seats: dict[int, int] = {}
         self.on_failure: Callable[[RunError], None] = lambda _: None
         self._numbers = itertools.count()
         self._all: dict[int, Remote[Engine]] = {}
@@ -42,8 +45,9 @@ class EngineGroup:
         return list(self._all.values())
 
     def _spawn(self) -> tuple[int, Remote[Engine]]:
-        index, kind = next(self._numbers), self._spec.settings.kind
-        self._all[index] = Remote[Engine](f"engine {index}", ENGINES.get(kind, kind), self._spec, **self._resources)
+        index, kind = next(self._numbers), self.spec.settings.kind
+        self._seats[index] = seat = min({*range(self.spec.settings.count)} - {*self._seats.values()})
+        self._all[index] = Remote[Engine](f"engine {index}", ENGINES.get(kind, kind), self.spec, **self._options(seat))
         return index, self._all[index]
 
     def _in_background(self, work: Coroutine[Any, Any, None], name: str) -> None:
@@ -82,16 +86,17 @@ class EngineGroup:
 
     def _give_up(self, index: int, why: str) -> None:
         self._all.pop(index).kill()
+        del self._seats[index]
         self._last_loss = why
         self._emit("engine_given_up", engine=index, error=why)
 
     async def _replace(self) -> None:
         try:
-            while self._replacements < _REPLACEMENTS * self._spec.settings.count:
+            while self._replacements < _REPLACEMENTS * self.spec.settings.count:
                 self._replacements += 1
                 if await self._add_one():
                     return
-        except LearnerLostError as error:
+        except (LearnerLostError, DriftError) as error:
             self.on_failure(error)
         finally:
             self._replacing -= 1
@@ -105,12 +110,14 @@ class EngineGroup:
         try:
             await asyncio.wait_for(actor.call(Engine.start), _START_TIMEOUT)
             async with self._syncing:
-                if self.current_weights:
+                if self.send_weights:
                     # Giving up a collective call would leave the learners out of step.
-                    buckets, version = await asyncio.shield(self.current_weights())
-                    await self._load(actor, buckets, version)
+                    delivery = await asyncio.shield(self.send_weights({index: actor}))
+                    if delivery.failed:
+                        raise EngineLostError(delivery.failed[index])
+                    version = delivery.version
                 self._live[index] = actor
-        except LearnerLostError:
+        except (LearnerLostError, DriftError):
             raise
         except (RunError, BadInputError, EngineLostError, TimeoutError) as error:
             self._give_up(index, str(error) or "it did not start in time")
@@ -132,26 +139,20 @@ class EngineGroup:
         finally:
             self._groups[index] -= 1
 
-    async def _load(self, actor: Remote[Engine], buckets: list[Any], version: int) -> None:
-        await asyncio.wait_for(actor.call(Engine.load_weights, cast(Any, Fetch(buckets)), version), self._timeout)
-
-    async def load_weights(self, buckets: list[Any], version: int) -> None:
-        """An engine that fails to load them is given up: it must not go on sampling from old or half-loaded weights."""
-
-        async def load(index: int, actor: Remote[Engine]) -> None:
-            try:
-                await self._load(actor, buckets, version)
-            except (RunError, EngineLostError, TimeoutError) as error:
-                self.lose(index, str(error) or f"it did not load the weights in {self._timeout:g} s")
-
+    async def sync(self) -> Delivery:
+        """An engine that fails to take the weights is given up."""
+        assert self.send_weights is not None
         async with self._syncing:
-            await asyncio.gather(*(load(index, actor) for index, actor in self._live.items()))
+            delivery = await self.send_weights(dict(self._live))
+            for index, why in delivery.failed.items():
+                self.lose(index, why)
         while not self._live:
             if not self._replacing:
                 raise self._none_left()
             self._changed.clear()
             await self._changed.wait()
         self._replacements = 0
+        return delivery
 
     async def close(self) -> None:
         for task in self._tasks:

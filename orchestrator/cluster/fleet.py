@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from actors.engines.protocol import Vocabulary
 from actors.engines.settings import EngineSpec
 from actors.errors import BadInputError
 from actors.learner.settings import LearnerSpec
@@ -22,7 +23,9 @@ from actors.worker.settings import WorkerSpec
 from actors.worker.supplier import Emit, SandboxSupplier
 from orchestrator.cluster.engine_group import EngineGroup
 from orchestrator.cluster.learner_group import LearnerGroup
+from orchestrator.cluster.placement import MODEL_CPUS, Placement
 from orchestrator.cluster.ray_session import has_gpus, wait_for_room
+from orchestrator.cluster.weight_sync import WeightSync
 from orchestrator.config import Config
 from orchestrator.plan import Plan, needs_router
 from orchestrator.pool.budget import Budget
@@ -37,10 +40,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("sandloop")
 
-# Ray's CPUs are bookkeeping, not limits. These let a whole run fit on two cores, and still refuse absurd counts.
-_MODEL_CPUS, _WORKER_CPUS = 0.25, 0.0625
+_WORKER_CPUS = MODEL_CPUS / 4
 _STACKS_TIMEOUT = 5.0
-_PLACEMENT_TIMEOUT = 300.0
+_PLACEMENT_TIMEOUT, _MIN_RESERVE_TIMEOUT = 300.0, 30.0
 _SWEEP_TIMEOUT = 60.0
 
 
@@ -69,14 +71,7 @@ async def running_fleet(plan: Plan, folder: RunFolder, watchdog: Watchdog) -> As
             fleet = await _spawn(config, bool(plan.train_tasks), folder, stack)
             watchdog.actor_stacks = fleet.stacks
             await _wait_for_nodes(fleet.actors, folder.journal.emit)
-            await asyncio.gather(
-                _start_rollouts(fleet, plan, folder), *([fleet.learners.start()] if fleet.learners else [])
-            )
-            if fleet.learners:
-                fleet.engines.current_weights = fleet.learners.current_weights
-            if fleet.learners and folder.resumed:
-                await fleet.learners.load(folder.resumed.path, folder.step)
-                await fleet.engines.load_weights(*await fleet.learners.current_weights())
+            await _start(fleet, plan, folder)
         yield fleet
 
 
@@ -88,38 +83,7 @@ async def _spawn(config: Config, training: bool, folder: RunFolder, stack: Async
 
         raise_descriptor_limit()
         router = await stack.enter_async_context(running_router(config.gateway))
-    on_gpus = config.run.device == "cuda" or (config.run.device == "auto" and has_gpus())
-    kind = config.engine.kind if config.engine.kind != "auto" else "vllm" if on_gpus else "transformers"
-    engine_count, worker_count = config.engine.count, sum(part.pool.worker_count for part in parts.values())
-    learner_count = config.learner.count if training else 0
-    model_engines = 0 if kind in ("scripted", "server") else engine_count
-    await wait_for_room(
-        {
-            "GPU": (model_engines + learner_count) * on_gpus,
-            "CPU": (engine_count + learner_count) * _MODEL_CPUS + worker_count * _WORKER_CPUS,
-        },
-        f"engine.count {engine_count}, learner.count {learner_count}, pool.workers {worker_count}",
-        config.run.wait_for_nodes,
-    )
-    # On-policy, engines and learners take turns, so each side may use every core.
-    at_once = model_engines + learner_count if config.grpo.async_steps else max(model_engines, learner_count)
-    hardware = Hardware("cuda" if on_gpus else "cpu", sharing=max(at_once, 1))
-    engine_spec = EngineSpec(
-        config.engine.model_copy(update={"kind": kind}),
-        config.model,
-        hardware,
-        config.rollout.max_tokens,
-        config.rollout.temperature,
-    )
-    engines = EngineGroup(engine_spec, journal.emit, num_cpus=_MODEL_CPUS, num_gpus=int(on_gpus and model_engines > 0))
-    stack.push_async_callback(engines.close)
-    learners = None
-    if training:
-        spec = LearnerSpec(
-            config.learner, config.grpo.loss_settings(), config.model, hardware, config.rollout.temperature
-        )
-        learners = LearnerGroup(spec, num_cpus=_MODEL_CPUS, num_gpus=int(on_gpus))
-        stack.push_async_callback(learners.close)
+    engines, learners = await _spawn_models(config, training, journal.emit, stack)
     priced = max((part.sandbox for part in parts.values()), key=lambda one: usd_per_hour(one, SandboxSpec()) or 0)
     budget = Budget(priced, read_lines(folder.path / "events.jsonl"))
     fleet = Fleet(engines, Pools(), learners, budget)
@@ -127,8 +91,39 @@ async def _spawn(config: Config, training: bool, folder: RunFolder, stack: Async
     stack.push_async_callback(_close_pools, fleet.pools, config, folder)
     for source, part in parts.items():
         fleet.pools.by_source[source] = _new_pool(source, part, folder, fleet, router)
-    journal.emit("actors_requested", device=hardware.device, engine=kind, engines=engine_count, learners=learner_count)
     return fleet
+
+
+async def _spawn_models(
+    config: Config, training: bool, emit: Emit, stack: AsyncExitStack
+) -> tuple[EngineGroup, LearnerGroup | None]:
+    on_gpus = config.run.device == "cuda" or (config.run.device == "auto" and has_gpus())
+    engine, learner_count = config.engine.resolved(on_gpus, training), config.learner.count * training
+    placement = Placement(config.learner if training else None, engine, on_gpus)
+    workers = sum(part.pool.worker_count for part in config.parts().values())
+    each = f" of {engine.tensor_parallel} GPUs" * (engine.tensor_parallel > 1)
+    advice = "; with engine.share_gpu they would use the same GPUs" * (on_gpus and training and not engine.share_gpu)
+    await wait_for_room(
+        placement.needs | {"CPU": placement.needs["CPU"] + workers * _WORKER_CPUS},
+        f"engine.count {engine.count}{each}, learner.count {learner_count}, pool.workers {workers}{advice}",
+        config.run.wait_for_nodes,
+    )
+    stack.callback(placement.release)
+    await placement.reserve(max(config.run.wait_for_nodes, _MIN_RESERVE_TIMEOUT))
+    # On-policy, engines and learners take turns, so each side may use every core.
+    model_engines = engine.count * engine.has_model
+    at_once = model_engines + learner_count if config.grpo.async_steps else max(model_engines, learner_count)
+    hardware = Hardware("cuda" if on_gpus else "cpu", sharing=max(at_once, 1))
+    rollout, run = config.rollout, config.run
+    engine_spec = EngineSpec(engine, config.model, hardware, rollout.max_tokens, rollout.temperature)
+    stack.push_async_callback((engines := EngineGroup(engine_spec, emit, placement.engine)).close)
+    emit("actors_requested", device=hardware.device, engine=engine.kind, engines=engine.count, learners=learner_count)
+    if not training:
+        return engines, None
+    loss = config.grpo.loss_settings()
+    spec = LearnerSpec(config.learner, loss, config.model, hardware, rollout.temperature, run.steps, run.seed)
+    stack.push_async_callback((learners := LearnerGroup(spec, placement.learner)).close)
+    return engines, learners
 
 
 def _one_workers_share(settings: SandboxSettings, workers: int) -> SandboxSettings:
@@ -201,7 +196,24 @@ async def _wait_for_nodes(actors: Sequence[Remote[Any]], emit: Emit) -> None:
         )
 
 
-async def _start_rollouts(fleet: Fleet, plan: Plan, folder: RunFolder) -> None:
+async def _start(fleet: Fleet, plan: Plan, folder: RunFolder) -> None:
+    engines, learners = fleet.engines, fleet.learners
+    if not learners:
+        await _start_rollouts(fleet, plan, folder)
+        return
+    if plan.config.engine.share_gpu:
+        # vLLM sizes its cache by how the GPU's free memory changes while it starts.
+        vocabulary = await _start_rollouts(fleet, plan, folder)
+        await learners.start()
+    else:
+        vocabulary, _ = await asyncio.gather(_start_rollouts(fleet, plan, folder), learners.start())
+    if folder.resumed:
+        await learners.load(folder.resumed.path, folder.step)
+    engines.send_weights = WeightSync(learners, engines.spec, vocabulary).send
+    await engines.sync()
+
+
+async def _start_rollouts(fleet: Fleet, plan: Plan, folder: RunFolder) -> Vocabulary:
     vocabulary = await fleet.engines.start()
     for source, part in plan.config.parts().items():
         pool = fleet.pools.by_source[source]
@@ -210,3 +222,4 @@ async def _start_rollouts(fleet: Fleet, plan: Plan, folder: RunFolder) -> None:
             log.info("Sandboxes%s: %s, up to %d at a time.", f" of {source}" * bool(source), backend, part.pool.size)
         for attempt in folder.attempt.ended:
             await pool.sweep({"run": folder.run_id, "attempt": attempt}, "earlier attempt")
+    return vocabulary

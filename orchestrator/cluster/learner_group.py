@@ -7,12 +7,14 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from numpy.typing import NDArray
+
 from actors.errors import LearnerLostError, RunError
 from actors.learner import shipping
 from actors.learner.actor import Learner
 from actors.learner.settings import LearnerSpec
 from actors.learner.shipping import Fingerprint
-from actors.records import Batch
+from actors.records import Batch, Broadcast
 from actors.remote import Remote, share
 
 T = TypeVar("T")
@@ -20,15 +22,17 @@ _CLOSE_TIMEOUT, _PING_TIMEOUT = 2.0, 60.0
 
 
 class LearnerGroup:
-    def __init__(self, spec: LearnerSpec, **resources: Any) -> None:
+    def __init__(self, spec: LearnerSpec, options: Callable[[int], dict[str, Any]]) -> None:
+        """`options` gives a rank's options for Ray."""
         self.actors = [
-            Remote[Learner](f"learner {rank}", "actors.learner.actor:Learner", spec, rank, **resources)
+            Remote[Learner](f"learner {rank}", "actors.learner.actor:Learner", spec, rank, **options(rank))
             for rank in range(spec.settings.count)
         ]
         self.steps = 0
         self.sound = True
         """False for good once a collective call has failed or was given up: the ranks may be out of step."""
-        self._one_at_a_time = asyncio.Lock()
+        self.one_at_a_time = asyncio.Lock()
+        """Held for each collective call. Whoever sends or scores holds it, for as long as the weights must not move."""
 
     async def _on_all(self, call: Callable[[Remote[Learner]], Awaitable[T]]) -> list[T]:
         try:
@@ -52,21 +56,30 @@ class LearnerGroup:
 
     async def step(self, batch: Batch) -> dict[str, float]:
         shared = share(batch)
-        async with self._one_at_a_time:
+        async with self.one_at_a_time:
             stats = await self._on_all(lambda actor: actor.call(Learner.step, shared))
             self.steps = batch.step
         return stats[0]
 
-    async def current_weights(self) -> tuple[list[Any], int]:
-        """With the step that they are of."""
-        async with self._one_at_a_time:
-            return (await self._on_all(lambda actor: actor.call(Learner.publish_weights)))[0], self.steps
+    async def publish_weights(self) -> list[Any]:
+        return (await self._on_all(lambda actor: actor.call(Learner.publish_weights)))[0]
+
+    async def broadcast_weights(self, order: Broadcast, timeout: float) -> str | None:
+        """Returns why it failed, if the learners can go on."""
+        try:
+            async with asyncio.timeout(timeout):
+                return (await self._on_all(lambda actor: actor.call(Learner.broadcast_weights, order)))[0]
+        except TimeoutError:
+            raise LearnerLostError(f"the broadcast of the weights has hung for {timeout:g} s") from None
+
+    async def score(self, tokens: NDArray[Any], sources: NDArray[Any], targets: NDArray[Any]) -> list[float]:
+        return (await self._on_all(lambda actor: actor.call(Learner.score, tokens, sources, targets)))[0]
 
     async def export(self, folder: Path) -> None:
         """The folder appears only once it is whole."""
         partial = folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
-        async with self._one_at_a_time:
+        async with self.one_at_a_time:
             try:
                 names = await self._on_all(lambda actor: actor.call(Learner.export))
                 await self._on_all(lambda actor: _fetch(actor, names[self.actors.index(actor)], partial))
@@ -83,7 +96,7 @@ class LearnerGroup:
             await _fetch(actor, [] if in_place else list(files), folder / part)
             return {f"{part}/{name}": found for name, found in files.items()}
 
-        async with self._one_at_a_time:
+        async with self.one_at_a_time:
             return {name: found for files in await self._on_all(save) for name, found in files.items()}
 
     async def load(self, folder: Path, step: int) -> None:

@@ -1,0 +1,33 @@
+"""What runs inside vLLM's worker, which is another process."""
+
+import logging
+from typing import Any
+
+from safetensors.torch import load_file
+
+
+class _Raise(logging.Handler):
+    """vLLM only warns of weights that an update left as they were."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        raise RuntimeError(record.getMessage())
+
+
+class WeightLoader:
+    """vLLM mixes it into its worker class."""
+
+    def load_weight_files(self: Any, paths: list[str]) -> None:
+        log, strict = logging.getLogger("vllm.model_executor.model_loader.reload.inplace"), _Raise(logging.WARNING)
+        log.addHandler(strict)
+        try:
+            self.reload_weights(weights_iterator=(item for path in paths for item in load_file(path).items()))
+        finally:
+            log.removeHandler(strict)
+        self.pack_tied_head()
+
+    def pack_tied_head(self: Any) -> None:
+        """On a CPU the output head computes with a packed copy. If it is tied, an update does not pack it again."""
+        if self.device.type == "cpu" and self.model_config.hf_text_config.tie_word_embeddings:
+            model = self.model_runner.get_model()
+            head = getattr(model, "language_model", model).lm_head
+            head.quant_method.process_weights_after_loading(head)

@@ -1,0 +1,133 @@
+"""Takes the learners' weights to engines, and checks that both then give tokens the same probabilities."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from actors.engines.protocol import BroadcastReceiver, Completion, Engine, Request, Vocabulary
+from actors.engines.settings import EngineSpec
+from actors.errors import DriftError, EngineLostError, RunError
+from actors.records import Broadcast
+from actors.remote import Fetch, Remote
+from orchestrator.cluster.learner_group import LearnerGroup
+
+T = TypeVar("T")
+Engines = Mapping[int, Remote[Engine]]
+
+# Ordinary text: after random tokens, two sound bfloat16 implementations differ by more.
+_PROBE = "To list the files in a folder, open a terminal and run the command"
+_PROBE_TOKENS = 12
+# Sound engines differ from the learner by about 1e-5 and 0.03. A stale output head gives 1 or more.
+_MAX_DRIFT = {"float32": 0.01, "bfloat16": 0.3}
+# The engines' own deadline comes first, since it costs only engines.
+_LEARNERS_GRACE = 60.0
+
+
+@dataclass(frozen=True)
+class Delivery:
+    version: int
+    failed: Mapping[int, str] = field(default_factory=dict)
+    """Why, by the engine's number. These must not sample again: their weights are old or half loaded."""
+    drift: float | None = None
+    """The largest of the others', if it was measured."""
+
+
+async def _ask_each(
+    engines: Engines, call: Callable[[Remote[Engine]], Awaitable[T]], timeout: float, what: str
+) -> tuple[dict[int, T], dict[int, str]]:
+    answers, failed = {}, {}
+
+    async def ask(number: int) -> None:
+        try:
+            answers[number] = await asyncio.wait_for(call(engines[number]), timeout)
+        except (RunError, EngineLostError, TimeoutError) as error:
+            failed[number] = str(error) or f"it did not {what} in {timeout:g} s"
+
+    await asyncio.gather(*map(ask, engines))
+    return answers, failed
+
+
+async def load_buckets(engines: Engines, buckets: list[Any], version: int, timeout: float) -> Delivery:
+    """`buckets` are in Ray's object store."""
+
+    def load(engine: Remote[Engine]) -> Awaitable[None]:
+        return engine.call(Engine.load_weights, cast(Any, Fetch(buckets)), version)
+
+    return Delivery(version, (await _ask_each(engines, load, timeout, "load the weights"))[1])
+
+
+class WeightSync:
+    def __init__(self, learners: LearnerGroup, spec: EngineSpec, vocabulary: Vocabulary) -> None:
+        self._learners, self._settings, self._temperature = learners, spec.settings, spec.temperature
+        self._limit = spec.settings.max_drift or _MAX_DRIFT[spec.model.dtype_on(spec.hardware)]
+        self._probe: NDArray[np.int32] | None = None
+        if vocabulary.has_model:
+            tokens = Tokenizer.from_str(vocabulary.tokenizer_json).encode(_PROBE).ids
+            self._probe = np.array(tokens[: min(_PROBE_TOKENS, max(1, spec.max_tokens - 1))], np.int32)
+
+    async def send(self, engines: Engines) -> Delivery:
+        """Raises `DriftError` if an engine then disagrees with the learners."""
+        async with self._learners.one_at_a_time:
+            version, failed = self._learners.steps, dict(await self._transfer(engines))
+            loaded = {number: engine for number, engine in engines.items() if number not in failed}
+            drifts, silent = await self._drifts(loaded, version)
+        for number, drift in drifts.items():
+            if not drift <= self._limit:
+                raise DriftError(self._explain(number, drift, version))
+        return Delivery(version, failed | silent, max(drifts.values(), default=None))
+
+    async def _transfer(self, engines: Engines) -> Mapping[int, str]:
+        version, timeout = self._learners.steps, self._settings.timeout
+        if not engines or (version == 0 and self._settings.weight_sync != "nccl"):
+            # Engines start with these weights. A broadcast is made all the same, so that a fault in it shows early.
+            return {}
+        if self._settings.weight_sync != "nccl":
+            return (await load_buckets(engines, await self._learners.publish_weights(), version, timeout)).failed
+        # One that died since it was last asked would cost all the others their weights.
+        alive, dead = await _ask_each(engines, lambda engine: engine.call(Engine.seconds_stuck), timeout, "answer")
+        receivers = {
+            number: cast(Remote[BroadcastReceiver], engines[number]).bound(BroadcastReceiver.receive_broadcast)
+            for number in sorted(alive)
+        }
+        order = Broadcast(receivers, self._settings.tensor_parallel, version)
+        if receivers and (why := await self._learners.broadcast_weights(order, timeout + _LEARNERS_GRACE)):
+            return dead | dict.fromkeys(receivers, f"the broadcast of the weights broke off, as {why}")
+        return dead
+
+    async def _drifts(self, engines: Engines, version: int) -> tuple[dict[int, float], dict[int, str]]:
+        """Each engine draws one token after each prefix of the probe, which takes it and the learners one pass."""
+        if (probe := self._probe) is None:
+            return {}, {}
+        requests = [
+            Request(probe[:end], 1, self._temperature, seed=version + end, cache_version=version, urgent=True)
+            for end in range(1, len(probe) + 1)
+        ]
+
+        def draw(engine: Remote[Engine]) -> Awaitable[list[Completion]]:
+            return asyncio.gather(*(engine.call(Engine.generate, request) for request in requests))
+
+        drawn, silent = await _ask_each(engines, draw, self._settings.timeout, "sample after the sync")
+        if not drawn:
+            return {}, silent
+        tokens = np.array([[one.token_ids[0] for one in replies] for replies in drawn.values()]).T
+        theirs = np.array([[one.logprobs[0] for one in replies] for replies in drawn.values()]).T
+        ours = await self._learners.score(probe, np.arange(len(probe)).repeat(len(drawn)), tokens.ravel())
+        # A low temperature magnifies rounding as much as it does a fault.
+        drifts = np.abs(np.reshape(ours, theirs.shape) - theirs).mean(0) * min(1, self._temperature)
+        return dict(zip(drawn, drifts.tolist(), strict=True)), silent
+
+    def _explain(self, engine: int, drift: float, version: int) -> str:
+        if version or self._settings.weight_sync == "nccl":
+            cause = f"After the weights of step {version} were sent ({self._settings.weight_sync}), "
+            advice = "The engine did not take all of them, or computes the model differently"
+        else:
+            cause, advice = "Before any training, ", "They do not compute the same model"
+        return (
+            f"{cause}engine {engine}'s log-probabilities differ from the learner's by {drift:.3g} on average, and the "
+            f"limit is {self._limit:g}. {advice}. If engine.options change its precision, raise engine.max_drift."
+        )

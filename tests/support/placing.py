@@ -1,0 +1,53 @@
+"""Places actors on real Ray nodes that declare GPUs, and writes down where they land. It needs a Ray of its own."""
+
+import asyncio
+import json
+import os
+import sys
+
+import ray
+from ray.cluster_utils import Cluster
+
+from actors.engines.settings import EngineSettings
+from actors.errors import BadInputError
+from actors.learner.settings import LearnerSettings
+from orchestrator.cluster.placement import Placement
+
+
+@ray.remote
+class Seat:
+    def where(self):
+        return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+
+
+async def place(learner, engine, patience=120):
+    places, count = Placement(LearnerSettings(**learner), EngineSettings(kind="vllm", **engine), True), engine["count"]
+    while ray.available_resources().get("GPU") != ray.cluster_resources()["GPU"]:
+        await asyncio.sleep(0.1)
+    try:
+        await places.reserve(patience)
+        # Engines first, as in a run.
+        options = [*map(places.engine, range(count)), *map(places.learner, range(learner["count"]))]
+        actors = [Seat.options(**one).remote() for one in options]
+        found = ray.get([actor.where.remote() for actor in actors], timeout=120)
+        for actor in actors:
+            ray.kill(actor)
+        return {"gpus": places.needs["GPU"], "engines": found[:count], "learners": found[count:]}
+    except BadInputError as error:
+        return str(error)
+    finally:
+        places.release()
+
+
+if __name__ == "__main__":
+    cluster = Cluster()
+    try:
+        for _ in range(3):
+            cluster.add_node(num_cpus=1, num_gpus=2, include_dashboard=False, object_store_memory=100 << 20)
+        ray.init(cluster.address, log_to_driver=False)
+        results = [asyncio.run(place(*case)) for case in json.loads(sys.argv[1])]
+        with open(sys.argv[2], "w") as file:
+            json.dump(results, file)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
