@@ -29,7 +29,7 @@ settings.load_profile("seeded")
 
 
 def _fail_skips_in_ci(report):
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and "/test_gpu.py" not in report.nodeid:
         report.outcome, report.longrepr = "failed", f"CI must run every test, but: {report.longrepr}"
     return report
 

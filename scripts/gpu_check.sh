@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Runs the tests that need a GPU, and prints the learner's speed. Some tests need up to four GPUs.
+# First: scripts/setup.sh && .venv/bin/pip install '.[gpu]'. Arguments go to scripts/bench_throughput.py.
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+python=${PYTHON:-.venv/bin/python}
+
+if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+  echo "error: $python has no torch that sees a GPU, so nothing was checked." >&2
+  exit 2
+fi
+
+status=0
+"$python" -m pytest -m gpu --numprocesses 0 tests/gpu || status=1
+"$python" scripts/bench_throughput.py "$@" || status=1
+exit "$status"
