@@ -9,5 +9,5 @@ class Breaker:
 
     def observe(self, timed_out: bool) -> None:
         self._in_a_row = self._in_a_row + 1 if timed_out else 0
-        if self._in_a_row >= self._limit:
+        if 0 < self._limit <= self._in_a_row:
             raise BreakerTrippedError(f"{self._in_a_row} commands in a row timed out")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from actors.plugins import check_name
-from actors.records import Outcome, Task
+from actors.records import SLOW_OR_SILENT, Outcome, Task
 from actors.settings import Duration, Settings
 
 ENVIRONMENTS = {
@@ -46,10 +46,11 @@ class EnvSettings(Settings):
         True, description="Grade an episode that did not submit. Otherwise it gets the lowest reward."
     )
     breaker_timeouts: int = Field(
-        3, ge=1, description="Command timeouts in a row that end an episode with the lowest reward."
+        3, ge=0, description="Command timeouts in a row that end an episode with the lowest reward; 0 is off."
     )
+    exclude_breaker_trips: bool = Field(False, description="Exclude such an episode instead of penalising it.")
     exclude_timeouts: bool = Field(
-        False, description="Exclude breaker trips, grader timeouts and missing rewards instead of penalising them."
+        False, description="Exclude those, and also grader timeouts and missing rewards."
     )
     replay: bool = Field(
         True,
@@ -97,6 +98,12 @@ class EnvSettings(Settings):
 
     def grades(self, outcome: Outcome) -> bool:
         return outcome is Outcome.SUBMITTED or self.grade_at_limit
+
+    def excludes(self, outcome: Outcome) -> bool:
+        """Of the policy's own faults."""
+        return (self.exclude_timeouts and outcome in SLOW_OR_SILENT) or (
+            self.exclude_breaker_trips and outcome is Outcome.BREAKER
+        )
 
     def grader_timeout_for(self, task: Task) -> float:
         return self.grader_timeout or max(task.grader_timeout or 0, DEFAULT_GRADER_TIMEOUT)

@@ -1,7 +1,7 @@
 """From how an episode ended to its reward. Pure."""
 
 from actors.envs.settings import EnvSettings
-from actors.records import SLOW_OR_SILENT, Blame, Outcome
+from actors.records import Blame, Outcome
 
 MAX_TRIALS = 5
 _CHANCE = 1e-6
@@ -9,7 +9,7 @@ _CHANCE = 1e-6
 
 def reward_without_grade(outcome: Outcome, lowest_reward: float, settings: EnvSettings) -> float | None:
     """None excludes the episode."""
-    if outcome.blame in (Blame.INFRA, Blame.TASK) or (settings.exclude_timeouts and outcome in SLOW_OR_SILENT):
+    if outcome.blame in (Blame.INFRA, Blame.TASK) or settings.excludes(outcome):
         return None
     return lowest_reward
 

@@ -61,7 +61,8 @@ class Policy:
     ) -> None:
         self._template, self._engines, self._assignment = template, engines, assignment
         self.turn_tokens, self.has_tools = settings.turn_tokens, template.tool_format is not None
-        self._limit = min(settings.max_tokens, template.vocabulary.context_length)
+        self._settings = settings
+        self._context = min(settings.max_tokens, template.vocabulary.context_length)
         self._forget_all()
 
     def _forget_all(self) -> None:
@@ -70,6 +71,7 @@ class Policy:
         """Of the conversations that are trained."""
         self._spellings = Spellings()
         self._turns = self._calls = 0
+        self._limit = self._context
 
     def restart(self) -> None:
         """Forget every token, and sample other ones from now on."""
@@ -88,6 +90,8 @@ class Policy:
         overrides, tools, train = _checked(options), options.get("tools") or None, options.get("train", True)
         conversation = self._conversation_for(messages, tools, train)
         prompt = self._prompt(conversation, messages, tools, train)
+        if train and not self._turns:
+            self._begin(len(prompt.token_ids))
         request = self._request(prompt, overrides)
         self._calls, self._turns = self._calls + 1, self._turns + train
         self._in_use.add(conversation)
@@ -100,6 +104,14 @@ class Policy:
         if train:
             self._last_replies[conversation] = message
         return self._read(message, request, completion, tools)
+
+    def _begin(self, prompt_size: int) -> None:
+        longest, response = self._settings.prompt_tokens, self._settings.response_tokens
+        if longest and prompt_size > longest:
+            raise PromptTooLongError(
+                f"the prompt has {prompt_size} tokens, and rollout.prompt_tokens allows {longest}", prompt_size, longest
+            )
+        self._limit = min(self._context, prompt_size + (response or self._context))
 
     def _conversation_for(self, messages: Sequence[Message], tools: Tools | None, train: bool) -> Conversation:
         """The one that the messages continue. Where they branch off, or two calls continue one, a new segment."""
@@ -124,8 +136,9 @@ class Policy:
             size = characters // 4
         elif (size := len((prompt := conversation.prompt(messages)).token_ids)) < self._limit:
             return prompt
+        source = "rollout.max_tokens or the model" if self._limit == self._context else "rollout.response_tokens"
         raise (PromptTooLongError if train and not self._turns else OutOfTokensError)(
-            f"the prompt has {size} tokens, and rollout.max_tokens or the model allows {self._limit}", size, self._limit
+            f"the prompt has {size} tokens, and {source} allows {self._limit}", size, self._limit
         )
 
     def _request(self, prompt: Prompt, overrides: _Untrained) -> Request:

@@ -17,6 +17,12 @@ class RolloutSettings(Settings):
     temperature: float = Field(1.0, ge=0, description="The sampling temperature. Training needs more than 0.")
     turn_tokens: int = Field(1024, ge=1, description="Tokens in one reply.")
     max_tokens: int = Field(8192, ge=2, description="Tokens in a whole episode, with its prompt and observations.")
+    prompt_tokens: int | None = Field(
+        None, ge=1, description="A task whose first prompt is longer is not run, and counts as broken."
+    )
+    response_tokens: int | None = Field(
+        None, ge=1, description="Tokens after the first prompt, replies and observations together."
+    )
     template_variables: dict[str, Any] = Field({}, description="For the chat template, such as `enable_thinking`.")
 
 
