@@ -46,6 +46,19 @@ def download_dataset(name: str, settings: TaskSettings) -> tuple[list[Path], Pat
     except BadInputError:
         raise
     except Exception as error:  # The client's errors have no common base.
-        reason = (str(error) or repr(error)).splitlines()[0]
-        raise BadInputError(f"{name}: no such file or folder, and the Hub gave no such dataset ({reason}).") from None
+        raise _not_found(name, "such dataset", error) from None
     return [paths[file] for file in wanted], paths.get(TASK_DATA)
+
+
+def download_task_data(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, TASK_DATA, repo_type="dataset"))
+    except Exception as error:
+        raise _not_found(f"tasks.data: {name}", f"{TASK_DATA} of that dataset", error) from None
+
+
+def _not_found(name: str, what: str, error: Exception) -> BadInputError:
+    reason = (str(error) or repr(error)).splitlines()[0]
+    return BadInputError(f"{name}: no such file or folder, and the Hub gave no {what} ({reason}).")

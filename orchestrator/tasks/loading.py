@@ -4,7 +4,7 @@ import itertools
 import logging
 import tarfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,14 @@ from actors.records import Task
 from orchestrator.tasks.builtin import BUILT_IN
 from orchestrator.tasks.code_rows import deepcoder_task, humaneval_task, mbpp_task
 from orchestrator.tasks.file_tree import ARCHIVE_ERRORS, index_archive, index_folder
-from orchestrator.tasks.hub import HUB_NAME, ROW_SUFFIXES, TASK_DATA, choose_row_files, download_dataset
+from orchestrator.tasks.hub import (
+    HUB_NAME,
+    ROW_SUFFIXES,
+    TASK_DATA,
+    choose_row_files,
+    download_dataset,
+    download_task_data,
+)
 from orchestrator.tasks.plain_rows import plain_task
 from orchestrator.tasks.rows import Row, read_rows
 from orchestrator.tasks.settings import TaskSettings
@@ -38,7 +45,7 @@ _CODE_FORMATS = (
 def load_tasks(settings: TaskSettings, plain_rows: bool = False) -> list[Task]:
     """With `plain_rows`, a row of no known format is a task too."""
     try:
-        tasks = list(itertools.islice(_read(settings, plain_rows), settings.limit))
+        tasks = _first(settings.limit, _read(settings, plain_rows))
     except OSError as error:
         raise BadInputError(f"{error.filename or settings.path}: {error.strerror or error}.") from None
     if not tasks:
@@ -48,9 +55,16 @@ def load_tasks(settings: TaskSettings, plain_rows: bool = False) -> list[Task]:
 
 def own_held_out_tasks(settings: TaskSettings) -> list[Task]:
     """Only the built-in tasks come with a held-out set."""
-    return (
-        _built_in(settings.path, held_out=True)[: settings.limit] if settings.path.startswith(BUILT_IN_PREFIX) else []
-    )
+    if not settings.path.startswith(BUILT_IN_PREFIX):
+        return []
+    return _first(settings.limit, _built_in(settings.path, held_out=True))
+
+
+def _first(limit: float | None, tasks: Iterable[Task]) -> list[Task]:
+    if limit is None or isinstance(limit, int):
+        return list(itertools.islice(tasks, limit))
+    every = list(tasks)
+    return every[: max(1, int(limit * len(every)))]
 
 
 def _built_in(name: str, held_out: bool) -> list[Task]:
@@ -129,6 +143,8 @@ def _read_row_files(files: list[Path], data: Path | None, settings: TaskSettings
 
     @cache
     def folders(data: Path) -> dict[str, TaskFolder]:
+        if settings.data and is_on_the_hub(settings.data):
+            data = download_task_data(settings.data)
         if not data.exists():
             raise BadInputError(f"tasks.data: {data}: no such file or folder.")
         return {folder.name: folder for folder in _task_folders(data, settings)}

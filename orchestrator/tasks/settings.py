@@ -1,5 +1,7 @@
 """The `tasks` section."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from actors.settings import Settings, Size
@@ -10,8 +12,12 @@ class TaskSettings(Settings):
     split: str = Field("train", description="Which files to read from a dataset that has several splits.")
     subset: str | None = Field(None, description="Which folder to read from a dataset that has several.")
     data: str | None = Field(
-        None, description="The task folders of tmax rows. Unset: `task-data.tar.gz` beside the rows."
+        None,
+        description="The task folders of tmax rows: a folder, an archive or a Hub dataset. Unset: `task-data.tar.gz` "
+        "beside the rows.",
     )
-    limit: int | None = Field(None, ge=1, description="Use only the first so many tasks.")
+    limit: Annotated[int, Field(ge=1)] | Annotated[float, Field(gt=0, lt=1)] | None = Field(
+        None, description="Use only the first so many tasks or, below 1, that share of them."
+    )
     max_size: Size = Field(4 << 30, description="The most that one task file or archive may hold, unpacked.")
     max_task_size: Size = Field(256 << 20, description="The most that one task's files, or one line, may hold.")

@@ -2,13 +2,15 @@
 
 import hashlib
 import http.server
+import io
 import json
+import tarfile
 import threading
 
 import pytest
 
 from tests.support.runs import Run
-from tests.support.tasks import HUMANEVAL_ROW, MBPP_ROW
+from tests.support.tasks import HUMANEVAL_ROW, MBPP_ROW, write_rows, write_task_folders
 
 FILES = {"data/train.jsonl": json.dumps(MBPP_ROW).encode(), "data/test.jsonl": json.dumps(HUMANEVAL_ROW).encode()}
 
@@ -57,3 +59,15 @@ def test_a_name_that_is_nowhere_is_bad_input(tmp_path, hub):
         "team/other: no such file or folder, and the Hub"
         in Run(tmp_path, "check", "team/other", env=hub).finish(2).stderr
     )
+
+
+def test_local_rows_can_take_their_task_folders_from_the_hub(tmp_path, hub, monkeypatch):
+    row = {"messages": [{"role": "user", "content": "Go."}], "env_config": {"task_id": "task-1"}}
+    arguments = ("play", write_rows(tmp_path / "rows.jsonl", row), "-c", "echo 42 > answer", "--json")
+    run = Run(tmp_path, *arguments, settings={"tasks.data": "team/tasks"}, env=hub)
+    assert "tasks.data: team/tasks: no such file or folder, and the Hub gave no task-data" in run.finish(2).stderr
+
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        archive.add(write_task_folders(tmp_path / "folders"), ".")
+    monkeypatch.setitem(FILES, "task-data.tar.gz", packed.getvalue())
+    assert Run(tmp_path, *arguments, settings={"tasks.data": "team/tasks"}, env=hub).finish().result["reward"] == 1

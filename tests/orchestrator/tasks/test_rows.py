@@ -102,3 +102,9 @@ def test_a_dataset_folder_is_read_by_subset_and_split(tmp_path):
     assert [task.id for task in load(tmp_path, subset="full", split="test")] == names[2:3]
     with pytest.raises(BadInputError, match=r"tasks\.subset .*\(full, small\)"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(("limit", "count"), [(3, 3), ("3", 3), (1, 1), (99, 10), (0.25, 2), ("0.5", 5), (0.01, 1)])
+def test_the_limit_is_a_count_or_a_share(tmp_path, limit, count):
+    rows = write_rows(tmp_path / "rows.jsonl", *(MBPP_ROW | {"task_id": number} for number in range(10)))
+    assert [task.id for task in load(rows, limit=limit)] == [str(number) for number in range(count)]
