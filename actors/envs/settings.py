@@ -49,9 +49,7 @@ class EnvSettings(Settings):
         3, ge=0, description="Command timeouts in a row that end an episode with the lowest reward; 0 is off."
     )
     exclude_breaker_trips: bool = Field(False, description="Exclude such an episode instead of penalising it.")
-    exclude_timeouts: bool = Field(
-        False, description="Exclude those, and also grader timeouts and missing rewards."
-    )
+    exclude_timeouts: bool = Field(False, description="Exclude those, and also grader timeouts and missing rewards.")
     replay: bool = Field(
         True,
         description="Replay an episode whose sandbox died, to recover it and to see if it was the cause. Turn it off "

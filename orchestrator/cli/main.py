@@ -19,8 +19,14 @@ Exit status: 0 fine, 1 ran and failed, 2 bad input."""
 
 
 class _Parser(argparse.ArgumentParser):
+    """A command with a `foreign_help` default takes another program's flags. It gets them unread, as `foreign`."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+    def format_help(self) -> str:
+        foreign_help = self.get_default("foreign_help")
+        return super().format_help() + (f"\n{foreign_help()}" if foreign_help else "")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -115,7 +121,10 @@ def _reserved_stdout() -> Iterator[TextIO]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv, parser)
-    arguments = parser.parse_args(rest)
+    arguments, foreign = parser.parse_known_args(rest)
+    if foreign and "foreign_help" not in arguments:
+        parser.error(f"unrecognized arguments: {' '.join(foreign)}")
+    arguments.foreign = foreign
     try:
         return _run(arguments, overrides)
     except KeyboardInterrupt as interrupt:
