@@ -1,5 +1,6 @@
 """The base class and value types of every section of settings."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Annotated
@@ -19,7 +20,9 @@ def _total(text: str, units: Mapping[str, float], example: str) -> float:
         raise ValueError(f"should be {example}")
     if len(parts) > 1 and not all(unit for _, unit in parts):
         raise ValueError(f"should be {example}")
-    return sum(float(number) * units[unit] for number, unit in parts)
+    if math.isinf(total := sum(float(number) * units[unit] for number, unit in parts)):
+        raise ValueError(f"should be {example}")
+    return total
 
 
 def _seconds(value: object) -> object:
