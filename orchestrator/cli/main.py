@@ -143,4 +143,4 @@ def _run(arguments: argparse.Namespace, overrides: dict[str, str]) -> int:
                 print(json.dumps({"error": message}), file=stdout)
             return 2 if isinstance(error, BadInputError) else 1
         print(json.dumps(result.fields) if arguments.json else printable(result.text), file=stdout)
-    return 0 if result.ok else 1
+    return 0 if result.ok else result.failure_status

@@ -16,6 +16,7 @@ class Result:
     fields: dict[str, Any]
     text: str
     ok: bool = True
+    failure_status: int = 1
 
 
 def listed(lines: list[str]) -> list[str]:
