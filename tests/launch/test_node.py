@@ -1,0 +1,100 @@
+"""One node of a job. tests/e2e/test_cluster.py has two."""
+
+import fcntl
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.launching import AWKWARD, NODE, ON_ONE_ADDRESS, private, run, shell
+from tests.support.processes import eventually, running, unique_sleep
+from tests.support.services.fixtures import flags_of, on
+
+# A driver that is killed while it has a sandbox.
+KILLED = """
+import asyncio, json, os, sys
+from pathlib import Path
+from actors.sandboxes.backends import open_backend
+from actors.sandboxes.protocol import SandboxSpec
+from orchestrator.config import load_config
+from orchestrator.run_folder import open_run_folder
+
+async def main(config):
+    with open_run_folder(Path(sys.argv[1]), config) as folder:
+        await (await open_backend(config.sandbox)).create(SandboxSpec(tags={"run": folder.run_id, "create": "1"}))
+        os.kill(os.getpid(), 9)
+
+asyncio.run(main(load_config(None, json.loads(sys.argv[2]))))
+"""
+
+
+def test_the_command_gets_its_words_and_gives_the_node_its_status(tmp_path):
+    run(NODE, "--grace", "5", "sh", "-c", 'printf %s "$0" > got; exit 7', AWKWARD, cwd=tmp_path, status=7)
+    assert (tmp_path / "got").read_text() == AWKWARD
+
+
+def test_commands_run_side_by_side_and_either_fails_the_job(tmp_path):
+    first = "touch first; until [ -e second ]; do sleep 0.1; done; sleep 0.5; touch finished"
+    second = "until [ -e first ]; do sleep 0.1; done; touch second; exit 3"
+    run("sandloop", "launch", "node", "-c", first, "-c", second, cwd=tmp_path, status=3)
+    assert (tmp_path / "finished").exists()
+
+
+@pytest.mark.slow
+async def test_a_signal_reaches_the_command_before_its_children_and_no_stranger(tmp_path):
+    helper, stubborn, stranger = unique_sleep(), unique_sleep(), unique_sleep()
+    saving = f"{helper} & trap 'sleep 0.5; kill -0 $! && exit 9' TERM; touch ready; wait"
+    command = ["sandloop", "launch", "node", "--grace", "10", "-c", saving, "-c", f"trap '' TERM; {stubborn}"]
+    with subprocess.Popen(stranger.split()) as other, subprocess.Popen(command, cwd=tmp_path, env=shell()) as node:
+        try:
+            await eventually(lambda: (tmp_path / "ready").exists() and running(stubborn))
+            node.terminate()
+            assert node.wait(120) == 9
+            await eventually(lambda: not running(helper) and not running(stubborn))
+            assert other.poll() is None
+        finally:
+            other.kill()
+            node.kill()
+
+
+@on("huggingface")
+def test_the_janitor_sweeps_a_killed_run_but_not_one_that_another_job_has(service, tmp_path):
+    killed = ["python", "-c", KILLED, tmp_path / "run", json.dumps(flags_of(service))]
+    run(*killed, status=-9, **service.env)
+    run_id = (tmp_path / "run/run_id").read_text().strip()
+    # A job that never opened the folder, and one that lost it to another.
+    run(NODE, "--sweep", tmp_path / "run", "false", status=1, **service.env)
+    with (tmp_path / "run/run_id").open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        run(NODE, "--sweep", "run", "sh", "-c", "echo >> run/attempt.json", cwd=tmp_path, **service.env)
+    assert len(service.remains(run_id)) == 1
+    assert "Destroyed 2 sandboxes" in run(NODE, "--sweep", tmp_path / "run", *killed, status=137, **service.env).stderr
+    assert not service.remains(run_id)
+
+
+@pytest.mark.parametrize(
+    ("rank", "seconds", "message"),
+    [
+        (1, 1, "After 1 s, no Ray head answers at 10.77.0.1:"),
+        pytest.param(0, 12, "After 12 s, ", marks=pytest.mark.slow),
+    ],
+)
+def test_a_cluster_that_does_not_form_fails_at_the_deadline(root_user, tmp_path, rank, seconds, message):
+    replica = {"BEAKER_REPLICA_RANK": rank, "BEAKER_REPLICA_COUNT": 2, "BEAKER_LEADER_REPLICA_HOSTNAME": "10.77.0.1"}
+    command = private(*ON_ONE_ADDRESS, NODE, "--wait_for_nodes", seconds, "touch", "ran")
+    assert message in run(*command, cwd=tmp_path, status=1, **replica).stderr and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_a_node_starts_podman_for_its_command(root_user, tmp_path):
+    if not shutil.which("podman"):
+        pytest.skip("podman is not installed")
+    (tmp_path / "containers.conf").write_text('[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\n')
+    apart = (
+        'for folder in /var/lib /dev/shm /etc/cni; do [ ! -d $folder ] || mount -t tmpfs none $folder; done; exec "$@"'
+    )
+    janitor = [NODE, "--podman", "sandloop", "janitor", "--sandbox.backend", "docker"]
+    command = private(*ON_ONE_ADDRESS, "sh", "-ec", apart, "sh", *janitor)
+    done = run(*command, CONTAINERS_CONF=tmp_path / "containers.conf", STORAGE_DRIVER="vfs", HOME=tmp_path)
+    assert "Found 0 sandboxes on docker" in done.stderr

@@ -1,0 +1,107 @@
+"""The scripts and the command, as far as the submission: to a stand-in behind beaker-py, and to one for mason.py."""
+
+import json
+import shutil
+import socket
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.support.launching import AWKWARD, LAUNCH, MASON, as_received, run
+
+USER = {"BEAKER_IMAGE": "ada/sandloop", "OPEN_SANDBOX_DOMAIN": "sandbox.test", "IMAGE_PREFIX": "mirror.test/hub"}
+TOY = ("sandloop", "launch", "beaker", LAUNCH / "configs/toy.toml", "--cluster", "ai2/jupiter", "--image", "ada/i")
+SCRIPTS = {
+    "toy-opensandbox.sh": (2, 2, "opensandbox", "SmolLM2-135M-Instruct"),
+    "toy-modal.sh": (2, 2, "modal", "SmolLM2-135M-Instruct"),
+    "toy-podman.sh": (2, 2, "docker", "SmolLM2-135M-Instruct"),
+    "tmax-4b-opensandbox.sh": (4, 8, "opensandbox", "Qwen3.5-4B"),
+    "tmax-9b-opensandbox.sh": (4, 8, "opensandbox", "Qwen3.5-9B"),
+    "loadtest-opensandbox.sh": (1, 0, "opensandbox", ""),
+}
+
+
+def test_every_script_passes_shellcheck_and_has_a_test():
+    if not shutil.which("shellcheck"):
+        pytest.skip("shellcheck is not installed")
+    scripts = sorted(LAUNCH.glob("*.sh"))
+    run("shellcheck", *scripts, ROOT / "tests/support/two_nodes.sh")
+    assert {path.name for path in scripts} == {*SCRIPTS, "common.sh", "node.sh", "build-image.sh"}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_script_submits_the_same_job_by_itself_and_through_mason(beaker_service, tmp_path, script):
+    nodes, gpus, backend, model = SCRIPTS[script]
+    variables = USER | beaker_service.env | {"MASON_SAVES_TO": tmp_path / "mason.json", "BEAKER_CLUSTER": "ai2/titan"}
+    command = [LAUNCH / script, "--run.name", "first", "--env.system_prompt", AWKWARD]
+    assert f"{beaker_service.url}/ex/experiment-1" in run(*command, cwd=tmp_path, **variables).stdout
+    run(*command, "--mason", MASON, cwd=tmp_path, **variables)
+    ((task,),), mason = (
+        (one["tasks"] for one in beaker_service.experiments),
+        json.loads((tmp_path / "mason.json").read_text()),
+    )
+    assert (task["replicas"], task["resources"]["gpuCount"]) == (mason["num_nodes"], mason["gpus"]) == (nodes, gpus)
+    assert task["constraints"]["cluster"] == mason["cluster"] == ["ai2/titan"]
+    assert task["context"]["preemptible"] and mason["preemptible"] and mason["workspace"] == "team/agents"
+    assert ("OPEN_SANDBOX_DOMAIN=sandbox.test" in mason["env"]) == (backend == "opensandbox")
+    assert ("MODAL_TOKEN_SECRET=MODAL_TOKEN_SECRET" in mason["secret"]) == (backend == "modal")
+
+    node, runs = as_received(task["arguments"][0], tmp_path)
+    (other := tmp_path / "mason").mkdir()
+    masons_node, masons_runs = as_received(mason["command"], other)
+    assert masons_node == node and [config for _, config in masons_runs] == [config for _, config in runs]
+    assert ("--podman" in node) == ("BEAKER_ALLOW_SUBCONTAINERS=1" in mason["env"]) == (backend == "docker")
+    expected = [("train", "first")] if model else [("loadtest", "first-1"), ("loadtest", "first-2")]
+    assert [(words[0], config.run.name) for words, config in runs] == expected
+    assert len({config.run.dir for _, config in runs}) == len(runs)
+    for _, config in runs:
+        assert config.run.dir.startswith("/weka/oe-adapt-default/") and f"--sweep={config.run.dir}" in node
+        assert (config.sandbox.backend, config.sandbox.app, config.env.system_prompt) == (backend, "first", AWKWARD)
+        assert config.sandbox.image_prefix == (None if backend == "modal" else "mirror.test/hub")
+        assert config.sandbox.opensandbox.domain is None
+        assert config.model.name.endswith(model) if model else config.pool.size == 1024
+
+
+def test_secrets_are_looked_up_by_name_and_the_users_own_come_first(beaker_service):
+    beaker_service.secrets = ["WANDB_API_KEY", "ada_WANDB_API_KEY", "HF_TOKEN", "MODAL_TOKEN_ID", "other"]
+    flags = ["--json", "--sandbox.backend", "modal", "--wandb.enabled", "true", "--secret", "MINE=other"]
+    done = run(*TOY, *flags, WANDB_API_KEY="value-in-the-shell", **beaker_service.env)
+    (spec,) = beaker_service.experiments
+    assert {one["name"]: one["secret"] for one in spec["tasks"][0]["envVars"] if "secret" in one} == {
+        "WANDB_API_KEY": "ada_WANDB_API_KEY",
+        "HF_TOKEN": "HF_TOKEN",
+        "MODAL_TOKEN_ID": "MODAL_TOKEN_ID",
+        "MINE": "other",
+    }
+    assert json.loads(done.stdout)["spec"] == spec and "The job gets no MODAL_TOKEN_SECRET" in done.stderr
+    assert "value-in-the-shell" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("state", "flags", "variables", "status", "message"),
+    [
+        ({}, ["--secret", "K=absent"], {}, 2, "--secret K: the workspace has no secret of the name"),
+        ({}, ["--workspace", "team/typo"], {}, 2, "Beaker has no workspace team/typo"),
+        ({}, ["--image", ""], {}, 2, "--image: not given"),
+        ({}, [], {"BEAKER_CONFIG": "nowhere"}, 2, "Set BEAKER_TOKEN"),
+        ({}, [], {"BEAKER_TOKEN": "expired"}, 1, "Beaker: invalid token"),
+        ({"refusal": "no such budget"}, [], {}, 2, "Beaker refused the job: [code=400] no such budget"),
+        ({"is_down": True}, ["--submit_timeout", "1"], {}, 1, "Beaker gave no answer in 1 s"),
+    ],
+)
+def test_a_failed_submission_says_why(beaker_service, state, flags, variables, status, message):
+    vars(beaker_service).update(state)
+    stderr = run(*TOY, *flags, status=status, **beaker_service.env | variables).stderr
+    assert message in stderr and "Traceback" not in stderr and not beaker_service.experiments
+
+
+def test_a_failing_mason_fails_the_launch():
+    assert "mason.py ended with status 3" in run(*TOY, "--mason", "sh -c 'exit 3'", status=1).stderr
+
+
+def test_a_job_server_that_never_answers_is_given_up():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        flags = ["ray", "--address", address, "--submit_timeout", "1"]
+        stderr = run(LAUNCH / "toy-modal.sh", *flags, status=1, no_proxy="127.0.0.1").stderr
+    assert f"Ray's job server at http://{address} gave no answer in 1 s" in stderr
