@@ -19,7 +19,7 @@ ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0 VLLM_N
 WORKDIR /opt/sandloop
 
 # The dependencies first, around empty packages, so that a change to the code does not install them again.
-ARG EXTRAS=vllm,lora,wandb,cluster,opensandbox,modal,docker
+ARG EXTRAS=gpu,lora,wandb,cluster,opensandbox,modal,docker
 COPY pyproject.toml ./
 RUN mkdir sandloop orchestrator actors && touch README.md sandloop/__init__.py \
     && pip install --no-cache-dir ".[${EXTRAS}]"

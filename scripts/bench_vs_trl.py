@@ -84,7 +84,7 @@ class _Said:
     """A policy whose one reply is already sampled."""
 
     text: str
-    has_tools = False
+    has_tools, turn_tokens = False, CONFIG.rollout.turn_tokens
     forget = _ignore
 
     async def __call__(self, *_: object, **__: object) -> Reply:

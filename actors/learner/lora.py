@@ -53,7 +53,7 @@ class Adapters:
         self._layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
         if not all(isinstance(layer, Linear) and not layer.fan_in_fan_out for layer in self._layers):
             raise BadInputError("learner.lora_rank: this model's layers are not plain linear ones.")
-        self._by_base: dict[nn.Parameter, Any] = {layer.base_layer.weight: layer for layer in self._layers}
+        self._by_base: dict[Any, Any] = {layer.base_layer.weight: layer for layer in self._layers}
 
     def weight(self, name: str, parameter: nn.Parameter) -> Weight:
         if (layer := self._by_base.get(parameter)) is None:
