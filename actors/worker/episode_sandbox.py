@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import Self, TypeVar, cast
 
 from actors.envs.loading import LoadedEnvironment
@@ -10,6 +11,7 @@ from actors.errors import DiskLimitError, MemoryLimitError, SandboxLostError, Ta
 from actors.records import File, GraderLog, Task, Turn
 from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader, Listening, Sandbox, Shell
 from actors.worker.supplier import SandboxSupplier
+from actors.worker.usage import Usage
 
 T = TypeVar("T")
 _TRANSFER_TIMEOUT = 600.0
@@ -17,7 +19,18 @@ _TRANSFER_TIMEOUT = 600.0
 _FIRST_PROBE = 3.0
 
 
-async def _watched(sandbox: Sandbox, call: Awaitable[T], deadline: float, patience: float) -> T:
+@dataclass(frozen=True, slots=True)
+class _Held:
+    sandbox: Sandbox
+    usage: Usage
+
+
+async def _watched(held: _Held, call: Awaitable[T], deadline: float, patience: float) -> T:
+    with held.usage.call():
+        return await _probed(held, call, deadline, patience)
+
+
+async def _probed(held: _Held, call: Awaitable[T], deadline: float, patience: float) -> T:
     """While a call lasts, the sandbox must answer each probe within `patience`. Long calls are probed less often."""
     pending = asyncio.ensure_future(call)
     loop = asyncio.get_running_loop()
@@ -27,7 +40,8 @@ async def _watched(sandbox: Sandbox, call: Awaitable[T], deadline: float, patien
             pause = min(2 * pause, patience)
             try:
                 async with asyncio.timeout(patience):
-                    await sandbox.probe()
+                    await held.sandbox.probe()
+                held.usage.seen_alive()
             except TimeoutError:
                 if not pending.done():
                     raise SandboxLostError("a call got no answer, and neither did the probe") from None
@@ -40,29 +54,29 @@ async def _watched(sandbox: Sandbox, call: Awaitable[T], deadline: float, patien
 
 
 class _GuardedShell:
-    def __init__(self, reach: Callable[[], Awaitable[tuple[Sandbox, Shell]]], patience: float) -> None:
+    def __init__(self, reach: Callable[[], Awaitable[tuple[_Held, Shell]]], patience: float) -> None:
         self._reach, self._patience = reach, patience
 
     async def run(
         self, command: str, *, timeout: float, env: Mapping[str, str] | None = None, max_output: int = MAX_OUTPUT
     ) -> CommandResult:
-        sandbox, shell = await self._reach()
+        held, shell = await self._reach()
         call = shell.run(command, timeout=timeout, env=env, max_output=max_output)
-        return await _watched(sandbox, call, timeout, self._patience)
+        return await _watched(held, call, timeout, self._patience)
 
     async def upload(self, files: Mapping[str, File]) -> None:
-        sandbox, shell = await self._reach()
-        await _watched(sandbox, shell.upload(files), _TRANSFER_TIMEOUT, self._patience)
+        held, shell = await self._reach()
+        await _watched(held, shell.upload(files), _TRANSFER_TIMEOUT, self._patience)
 
     async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
-        sandbox, shell = await self._reach()
-        return await _watched(sandbox, shell.download(path, max_bytes=max_bytes), _TRANSFER_TIMEOUT, self._patience)
+        held, shell = await self._reach()
+        return await _watched(held, shell.download(path, max_bytes=max_bytes), _TRANSFER_TIMEOUT, self._patience)
 
 
 class _GuardedGrader(_GuardedShell):
-    def __init__(self, sandbox: Sandbox, grader: Grader, patience: float) -> None:
-        async def reach() -> tuple[Sandbox, Shell]:
-            return sandbox, grader
+    def __init__(self, held: _Held, grader: Grader, patience: float) -> None:
+        async def reach() -> tuple[_Held, Shell]:
+            return held, grader
 
         super().__init__(reach, patience)
         self.tests_dir, self.verifier_dir = grader.tests_dir, grader.verifier_dir
@@ -81,23 +95,23 @@ class _GuardedSandbox(_GuardedShell):
     def __init__(self, supplier: SandboxSupplier) -> None:
         super().__init__(self._reach_agent, supplier.settings.probe_timeout)
         self.provides = supplier.backend.provides
-        self._sandbox: asyncio.Future[Sandbox] = asyncio.get_running_loop().create_future()
+        self._sandbox: asyncio.Future[_Held] = asyncio.get_running_loop().create_future()
 
-    async def _reach_agent(self) -> tuple[Sandbox, Shell]:
-        sandbox = await asyncio.shield(self._sandbox)
-        return sandbox, sandbox
+    async def _reach_agent(self) -> tuple[_Held, Shell]:
+        held = await asyncio.shield(self._sandbox)
+        return held, held.sandbox
 
     async def ready(self) -> None:
         await self._reach_agent()
 
     async def grader(self) -> Grader:
-        sandbox, _ = await self._reach_agent()
-        grader = await _watched(sandbox, sandbox.grader(), _TRANSFER_TIMEOUT, self._patience)
-        return _GuardedGrader(sandbox, grader, self._patience)
+        held, _ = await self._reach_agent()
+        grader = await _watched(held, held.sandbox.grader(), _TRANSFER_TIMEOUT, self._patience)
+        return _GuardedGrader(held, grader, self._patience)
 
     async def listen(self) -> socket.socket:
-        sandbox, _ = await self._reach_agent()
-        return await _watched(sandbox, cast(Listening, sandbox).listen(), _TRANSFER_TIMEOUT, self._patience)
+        held, _ = await self._reach_agent()
+        return await _watched(held, cast(Listening, held.sandbox).listen(), _TRANSFER_TIMEOUT, self._patience)
 
     def record(self, entry: Turn | GraderLog) -> None:
         """Nothing is kept of a set-up or a trial."""
@@ -140,17 +154,17 @@ class PreparedSandbox(_GuardedSandbox):
         try:
             async with self._supplier.lease(self._task, self._episode_id, self._urgent) as sandbox:
                 try:
-                    await self._set_up(sandbox)
-                    self._sandbox.set_result(sandbox)
+                    await self._set_up(held := _Held(sandbox, self._supplier.usage[sandbox.id]))
+                    self._sandbox.set_result(held)
                     await asyncio.Event().wait()
                 finally:
                     self._destroying = True
         except Exception as error:
             self._sandbox.set_exception(error)
 
-    async def _set_up(self, sandbox: Sandbox) -> None:
+    async def _set_up(self, held: _Held) -> None:
         unprepared = _GuardedSandbox(self._supplier)
-        unprepared._sandbox.set_result(sandbox)
+        unprepared._sandbox.set_result(held)
         try:
             await self._environment.set_up(self._task, unprepared)
         except (MemoryLimitError, DiskLimitError) as error:

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from actors.errors import BadInputError, CreateFailedError, EpisodeError, RunError, SandboxLostError, ServiceFullError
 from actors.records import Task
@@ -16,6 +17,7 @@ from actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
 from actors.worker.admission import Admission
 from actors.worker.gate import Gate
+from actors.worker.usage import Usage
 
 Emit = Callable[..., None]
 """Takes an event's name, and its fields as keywords."""
@@ -38,6 +40,8 @@ class SandboxSupplier:
         self._admission = Admission(settings.creates_in_flight, settings.max_creates_in_flight, time.monotonic)
         self._gate = Gate(self._admission)
         self.creating = 0
+        self.usage: dict[str, Usage] = {}
+        """Of each leased sandbox, by its id. Its holder notes the calls there."""
         self._owned: dict[str, str | None] = {}
         """By create id, the sandbox that it gave; None while that is not known."""
         self._destroys: set[asyncio.Task[None]] = set()
@@ -51,11 +55,13 @@ class SandboxSupplier:
         finally:
             self.creating -= 1
         ended = asyncio.Event()
-        self._destroys.add(holding := asyncio.create_task(self._hold(sandbox, create_id, ended)))
+        self.usage[sandbox.id] = usage = Usage(time.monotonic)
+        self._destroys.add(holding := asyncio.create_task(self._hold(sandbox, usage, create_id, ended)))
         holding.add_done_callback(self._destroys.discard)
         try:
             yield sandbox
         finally:
+            self.usage.pop(sandbox.id, None)
             ended.set()
             await asyncio.wait([holding], timeout=_DESTROY_WAIT)
 
@@ -77,11 +83,23 @@ class SandboxSupplier:
                 await asyncio.sleep(random.uniform(0.5, 1) * back_off)
                 back_off = min(2 * back_off, _MAX_BACK_OFF)
             else:
-                fields = {"backend": self.backend.name, "image": task.image, "seconds": time.monotonic() - started}
-                fields["waited"] = started - asked
-                price = usd_per_hour(self.settings, spec)
-                self.emit("sandbox_created", sandbox_id=sandbox.id, episode_id=episode_id, usd_per_hour=price, **fields)
+                fields = self._facts(sandbox, spec) | {"seconds": time.monotonic() - started, "waited": started - asked}
+                self.emit("sandbox_created", sandbox_id=sandbox.id, episode_id=episode_id, **fields)
                 return sandbox, create_id
+
+    def _facts(self, sandbox: Sandbox, spec: SandboxSpec) -> dict[str, Any]:
+        """What it takes to price a sandbox and to place its failures. A later attempt may have other settings."""
+        backend, settings = self.backend, self.settings
+        return {
+            "backend": backend.name,
+            "image": spec.image,
+            "cpus": spec.cpus or settings.cpus,
+            "memory": spec.memory or settings.memory,
+            "usd_per_hour": usd_per_hour(settings, spec),
+            "price_given": settings.usd_per_hour is not None,
+            "outlives_worker_by": settings.lease if backend.outlives_worker else 0,
+            **({"host": backend.host_of(sandbox.id)} if hasattr(backend, "host_of") else {}),
+        }
 
     async def _admitted_create(self, spec: SandboxSpec) -> Sandbox:
         note = self._admission.withdrawn
@@ -108,8 +126,7 @@ class SandboxSupplier:
             if self._owned[create_id] is None:
                 del self._owned[create_id]
 
-    async def _hold(self, sandbox: Sandbox, create_id: str, ended: asyncio.Event) -> None:
-        created = time.monotonic()
+    async def _hold(self, sandbox: Sandbox, usage: Usage, create_id: str, ended: asyncio.Event) -> None:
         renewing = asyncio.create_task(self._keep_renewed(sandbox))
         try:
             await asyncio.wait_for(ended.wait(), self.settings.lifetime)
@@ -118,7 +135,7 @@ class SandboxSupplier:
         finally:
             renewing.cancel()
         try:
-            await self._destroy(sandbox, created)
+            await self._destroy(sandbox, usage)
         finally:
             del self._owned[create_id]
             self._admission.destroyed()
@@ -139,7 +156,7 @@ class SandboxSupplier:
                 # If the sandbox is really gone, the episode's next call finds out.
                 failing = not isinstance(error, SandboxLostError)
 
-    async def _destroy(self, sandbox: Sandbox, created: float) -> None:
+    async def _destroy(self, sandbox: Sandbox, usage: Usage) -> None:
         for attempt in range(_DESTROY_ATTEMPTS):
             await asyncio.sleep(attempt and random.uniform(0.5, 1) * _FIRST_BACK_OFF * 2**attempt)
             try:
@@ -148,10 +165,10 @@ class SandboxSupplier:
             except Exception as error:
                 why = _why(error)
             else:
-                self.emit("sandbox_destroyed", sandbox_id=sandbox.id, seconds=time.monotonic() - created)
+                self.emit("sandbox_destroyed", sandbox_id=sandbox.id, **usage.summary())
                 return
         # The episode's reward stands.
-        self.emit("sandbox_destroy_failed", sandbox_id=sandbox.id, error=why)
+        self.emit("sandbox_destroy_failed", sandbox_id=sandbox.id, error=why, **usage.summary())
 
     async def _destroy_strays(self) -> None:
         """Those with our tags that no episode holds: a create's duplicates, late arrivals, and failed destroys."""

@@ -128,6 +128,8 @@ def _end_of(episode: Episode) -> Event:
         "restarts": episode.restarts,
         "sampled_tokens": episode.sampled_tokens,
         "seconds": round(episode.seconds, 3),
+        "stage_seconds": {stage: round(seconds, 3) for stage, seconds in episode.stage_seconds.items()},
+        "calls": len(episode.call_seconds),
         "detail": episode.detail,
         "last_command": (episode.turns[-1].command or "")[:1000] if episode.turns else None,
     }

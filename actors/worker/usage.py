@@ -1,0 +1,42 @@
+"""How much of a sandbox's life went on calls, and when it died. Pure."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from actors.errors import SandboxLostError
+
+
+class Usage:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._created = self._seen = self._busy_since = clock()
+        self._calls, self._busy = 0, 0.0
+        self._died: float | None = None
+
+    def seen_alive(self) -> None:
+        self._seen = self._clock()
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """Calls that overlap count once."""
+        if not self._calls:
+            self._busy_since = self._clock()
+        self._calls += 1
+        try:
+            yield
+            self.seen_alive()
+        except SandboxLostError:
+            if self._died is None:
+                # Only a call shows a death, which is as likely early as late in the time since the last answer.
+                self._died = (self._seen + self._clock()) / 2
+            raise
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._busy += max(min(self._clock(), self._died or float("inf")) - self._busy_since, 0)
+
+    def summary(self) -> dict[str, float]:
+        """Its age, the part of that in calls, and the part since it died."""
+        now = self._clock()
+        dead = {} if self._died is None else {"dead": round(now - self._died, 3)}
+        return {"seconds": now - self._created, "busy": round(self._busy, 3), **dead}
