@@ -81,6 +81,11 @@ class Docker(HostedBackend):
         gone = isinstance(error, DockerError) and error.status == 404
         return SandboxLostError("the sandbox is gone") if gone else ServiceError(one_line(error))
 
+    def host_of(self, sandbox_id: str) -> str | None:
+        """For the journal. None for a local engine, whose host is the worker's."""
+        address = self.addresses[self._host_of[sandbox_id]] if sandbox_id in self._host_of else None
+        return None if len(self.addresses) == 1 and self.addresses[0].startswith("unix://") else address
+
     def _cool_down(self, host: int, error: Exception) -> None:
         if len(self._hosts) > 1 and host in self._balancer.healthy():
             log.warning("Docker host %s is passed over for a while: %s", self._hosts[host].url, one_line(error))

@@ -112,8 +112,9 @@ async def test_containers_go_to_the_least_loaded_host_and_a_dead_one_is_passed_o
         tags = {"run": uuid.uuid4().hex}
         backend = await open_with(docker={"hosts": [f"{second.url}.dead", service.url, second.url]})
         busy = len([one for one in service.containers() if "sandloop.create" in (one["Labels"] or {})])
-        await asyncio.gather(*(backend.create(SandboxSpec(tags)) for _ in range(busy + 2)))
+        made = await asyncio.gather(*(backend.create(SandboxSpec(tags)) for _ in range(busy + 2)))
         assert [len(host.remains(tags["run"])) for host in (service, second)] == [1, busy + 1]
+        assert Counter(backend.host_of(one.id) for one in made) == {service.url: 1, second.url: busy + 1}
         other_process = await open_with(docker={"hosts": [service.url, f"{second.url}.dead", second.url]})
         other_process._balancer.failed(0)
         assert list((await sweep(other_process, tags)).failed) == [f"any on {second.url}.dead"]
