@@ -43,6 +43,7 @@ class Report:
     events: list[Event]
     creating: int = 0
     generating: int = 0
+    number: int = 0
     swept: bool = False
     """In the last report: whether it made sure that none of its sandboxes is left."""
 
@@ -62,6 +63,7 @@ class EnvWorker:
     def __init__(self, spec: WorkerSpec, engines: Mapping[int, Sampler]) -> None:
         self._spec = spec
         self._events: list[Event] = []
+        self._last_report = Report([])
         self._engines = EngineRouter(
             engines, lambda index, why: self._emit("engine_lost", engine=index, error=why), spec.engine_wait
         )
@@ -115,14 +117,21 @@ class EnvWorker:
 
     def _report(self) -> Report:
         events, self._events = self._events, []
-        return Report(events, self._supplier.creating, self._engines.in_flight)
+        number = self._last_report.number + 1
+        self._last_report = Report(events, self._supplier.creating, self._engines.in_flight, number)
+        return self._last_report
 
     async def sweep(self, tags: Tags, why: str) -> None:
         await self._supplier.sweep(tags, why)
 
-    async def close(self) -> Report:
-        """End every episode, and wait until its sandbox is destroyed."""
+    async def close(self, last_received: int | None = None) -> Report:
+        """End every episode, and wait until its sandbox is destroyed.
+
+        `last_received` is a report's number. The pool may have given up an exchange that was already answered.
+        """
         self._closing = True
+        if last_received not in (None, self._last_report.number):
+            self._events[:0] = self._last_report.events
         for episode in self._episodes:
             if not episode.cancelling():
                 episode.cancel()

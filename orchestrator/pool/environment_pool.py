@@ -247,7 +247,7 @@ class EnvironmentPool:
     async def _close_worker(self, worker: _Worker) -> bool:
         with contextlib.suppress(RunError, TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT):
-                report = await worker.actor.call(EnvWorker.close)
+                report = await worker.actor.call(EnvWorker.close, worker.report.number)
                 self._record(report.events)
                 return report.swept
         return False
