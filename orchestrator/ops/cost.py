@@ -1,0 +1,177 @@
+"""`sandloop cost`: sandbox-hours and dollars from the journal, by the same rules as the budget."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field
+
+from actors.records import Event
+from actors.sandboxes.prices import LIST_PRICES, SPOT_SHARE, list_price
+from actors.settings import Settings
+from orchestrator.ops.figures import counted
+from orchestrator.pool.spending import Life, Spending
+from orchestrator.telemetry.saved_run import ATTEMPT_OVER, Handlers, History, SavedRun, State
+
+PARTS = {
+    "used": "a command, a transfer or the grader was running",
+    "idle": "starting, or waiting for the model",
+    "leaked": "without an owner, until swept or, at most, until its lease ended",
+    "unsplit": "used or idle: it is still running, or its worker never said",
+}
+_SELLERS = {"opensandbox": "GKE Autopilot", "modal": "Modal"}
+_SHAPE = ("backend", "cpus", "memory", "usd_per_hour", "price_given")
+
+
+class Pricing(Settings):
+    """The command's flags. With none, each sandbox has the price that the run gave it."""
+
+    pricing: Literal["on-demand", "spot"] | None = None
+    usd_per_hour: float | None = Field(None, ge=0)
+    cluster_usd_per_hour: float | None = Field(None, ge=0)
+
+
+@dataclass(frozen=True)
+class Price:
+    usd_per_hour: float
+    basis: str
+    guess: bool
+
+
+@dataclass
+class Amount:
+    sandbox_hours: float = 0.0
+    usd: float = 0.0
+
+
+@dataclass(frozen=True)
+class Cost:
+    run_dir: str
+    state: State
+    attempts: int
+    run_hours: float
+    sandboxes: int
+    sandbox_hours: float
+    usd: float
+    parts: dict[str, Amount]
+    starting_hours: float
+    """A part of `idle` and `unsplit`."""
+    leaked_sandboxes: int
+    maybe_still_running: int
+    """Leaked sandboxes whose lease has not ended yet."""
+    strays: int
+    """Swept sandboxes whose creation is not in the journal. Their age is not known, so they are not counted."""
+    prices: list[str]
+    price_is_a_guess: bool
+    warnings: list[str]
+    unreadable_lines: int
+
+
+class CostReader:
+    def __init__(self, run: SavedRun, pricing: Pricing, on_end: Callable[[Life, float], None] | None = None) -> None:
+        """`on_end` gets each sandbox's life, and its price an hour."""
+        self._run, self._pricing, self._on_end = run, pricing, on_end
+        self._spending = Spending(run.setting("sandbox.lease"), on_end=self._add)
+        self._prices: dict[tuple[Any, ...], Price] = {}
+        self._parts: defaultdict[str, Amount] = defaultdict(Amount)
+        self._sandboxes = self._leaked = self._strays = 0
+        self._starting = 0.0
+
+    @property
+    def handlers(self) -> Handlers:
+        observed = ("sandbox_created", "sandbox_destroyed", "sandbox_destroy_failed", "worker_lost")
+        return dict.fromkeys(observed, self._observe) | {"sandboxes_swept": self._swept, ATTEMPT_OVER: self._over}
+
+    def _observe(self, event: Event) -> None:
+        self._spending.observe((event,), event["time"])
+
+    def _swept(self, event: Event) -> None:
+        self._strays += len(set(event["sandbox_ids"]) - self._spending.open.keys())
+        self._observe(event)
+
+    def _over(self, event: Event) -> None:
+        self._spending.abandon_all(event["time"])
+
+    def _price(self, created: Event) -> Price:
+        flags, recorded = self._pricing, created.get("usd_per_hour")
+        if flags.usd_per_hour is not None:
+            return Price(flags.usd_per_hour, "as given", guess=False)
+        given = created.get("price_given", self._run.setting("sandbox.usd_per_hour") is not None)
+        if given and recorded is not None and not flags.pricing:
+            return Price(recorded, "the run's sandbox.usd_per_hour", guess=False)
+        spot, backend = flags.pricing == "spot", created.get("backend")
+        listed = backend if backend in LIST_PRICES and not spot else "opensandbox"
+        cpus, memory = (created.get(name) or self._run.setting(f"sandbox.{name}") for name in ("cpus", "memory"))
+        basis = (
+            f"{_SELLERS[listed]}'s list price {'for spot' if spot else 'on demand'}, "
+            f"for {cpus:g} CPU and {memory / (1 << 30):g} GiB"
+        )
+        basis += "" if listed == backend else f", although the run used {backend}"
+        return Price(list_price(listed, cpus, memory) * (SPOT_SHARE if spot else 1), basis, guess=True)
+
+    def _add(self, life: Life) -> None:
+        if (price := self._prices.get(shape := tuple(map(life.created.get, _SHAPE)))) is None:
+            price = self._prices[shape] = self._price(life.created)
+        held, rate = life.released - life.began, price.usd_per_hour
+        if life.busy is None:
+            self._charge("unsplit", held, rate)
+        else:
+            self._charge("used", used := min(life.busy, held), rate)
+            self._charge("idle", held - used, rate)
+        if life.ended > life.released:
+            self._charge("leaked", life.ended - life.released, rate)
+            self._leaked += 1
+        self._sandboxes += 1
+        self._starting += life.created["seconds"]
+        if self._on_end:
+            self._on_end(life, rate)
+
+    def _charge(self, part: str, seconds: float, usd_per_hour: float) -> None:
+        amount = self._parts[part]
+        amount.sandbox_hours += seconds / 3600
+        amount.usd += seconds / 3600 * usd_per_hour
+
+    def result(self, history: History) -> Cost:
+        now = history.read_at
+        loose = sum(life.released <= now < life.ended for life in self._spending.open.values())
+        self._spending.end_all(now)
+        parts = {name: self._parts[name] for name in PARTS}
+        hours, usd = sum(one.sandbox_hours for one in parts.values()), sum(one.usd for one in parts.values())
+        prices = sorted(set(self._prices.values()), key=lambda price: (price.usd_per_hour, price.basis))
+        bases = [f"${price.usd_per_hour:.4g} a sandbox-hour: {price.basis}" for price in prices]
+        guess = any(price.guess for price in prices)
+        if (flat := self._pricing.cluster_usd_per_hour) is not None:
+            usd, bases, guess = flat * history.seconds / 3600, [f"${flat:g} for each hour of the run, as given"], False
+            for one in parts.values():
+                one.usd = usd * one.sandbox_hours / hours if hours else 0.0
+        warnings = {
+            "THE PRICE IS A GUESS. Pass --sandbox.usd_per_hour with what one sandbox costs you.": guess,
+            f"{counted(loose, 'leaked sandbox')} may still be running. To be sure: sandloop janitor --run "
+            f"{shlex.quote(str(self._run.path))}": loose,
+            f"Not counted: {counted(self._strays, 'stray sandbox')} of unknown age, which a sweep found.": self._strays,
+        }
+        return Cost(
+            run_dir=str(self._run.path),
+            state=history.state,
+            attempts=len(history.attempts),
+            run_hours=history.seconds / 3600,
+            sandboxes=self._sandboxes,
+            sandbox_hours=hours,
+            usd=usd,
+            parts=parts,
+            starting_hours=self._starting / 3600,
+            leaked_sandboxes=self._leaked,
+            maybe_still_running=loose,
+            strays=self._strays,
+            prices=bases,
+            price_is_a_guess=guess,
+            warnings=[warning for warning, applies in warnings.items() if applies],
+            unreadable_lines=history.unreadable_lines,
+        )
+
+
+def cost(run: SavedRun, pricing: Pricing) -> Cost:
+    reader = CostReader(run, pricing)
+    return reader.result(run.scan(reader.handlers))

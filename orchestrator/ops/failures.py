@@ -1,0 +1,239 @@
+"""`sandloop failures`: what went wrong in a run, how often, whose fault it was, and where."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from actors.records import Blame, Event, Outcome
+from orchestrator.telemetry.saved_run import ATTEMPT_OVER, Handlers, History, SavedRun, State
+
+FATAL, INFRASTRUCTURE, POLICY, TASK = CLASSES = ("fatal", "infrastructure", "policy", "task")
+
+_OF_HOSTS = ("sandbox_died", "create_failed", "renew_failed", "sandbox_destroy_failed", "worker_lost")
+_OTHER_EVENTS = (
+    *("replay_failed", "episode_restarted", "service_full", "lifetime_reached", "sweep_failed"),
+    *("engine_given_up", "checkpoint_skipped", "stalled"),
+)
+_EVENTS = dict.fromkeys((*_OF_HOSTS, *_OTHER_EVENTS), INFRASTRUCTURE) | {"task_set_aside": TASK}
+_CLASS_OF_BLAME = {Blame.INFRA: INFRASTRUCTURE, Blame.POLICY: POLICY, Blame.TASK: TASK}
+# Some outcomes share their name with an event, which counts something else: tries, or workers.
+_OUTCOMES = {
+    str(outcome): (_CLASS_OF_BLAME[outcome.blame], f"{'excluded_' * (outcome.blame is not Blame.POLICY)}{outcome}")
+    for outcome in Outcome
+    if outcome.blame is not Blame.NONE
+}
+_HOSTS_FAULT = (Outcome.STARVED, Outcome.HOST_DISK_FULL)
+_DEFAULT_IMAGE = "(default)"
+_WORST, _MAX_TEXT = 10, 300
+
+
+@dataclass
+class Kind:
+    count: int = 0
+    rate: float | None = None
+    """For each rollout."""
+    example: str = ""
+    """The last one's message."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    name: str
+    failed: int
+    of: int
+    """Rollouts for a task or an image; sandboxes that were asked for, for a host."""
+    mostly: str
+    last_command: str | None
+
+
+@dataclass(frozen=True)
+class Failures:
+    name: str
+    run_dir: str
+    state: State
+    attempts: int
+    rollouts: int
+    """Episodes that came to an end. Those that the run cancelled are counted apart."""
+    cancelled: int
+    excluded: int
+    recovered: int
+    restarted: int
+    outcomes: dict[str, int]
+    ended_by: dict[str, int]
+    """By class, the rollouts that it ended. For `fatal`, the attempts."""
+    kinds: dict[str, dict[str, Kind]]
+    """By class. One rollout can meet several kinds, and one kind several times."""
+    worst_tasks: list[Culprit]
+    worst_images: list[Culprit]
+    worst_hosts: list[Culprit]
+    unreadable_lines: int
+
+
+def _at_least(failed: int, of: int) -> float:
+    """Wilson's lower bound on the rate, by which 40 failures in 100 are worse than 1 in 1."""
+    of, z = max(of, failed), 1.96
+    return (failed + z * z / 2 - z * math.sqrt(failed * (of - failed) / of + z * z / 4)) / (of + z * z)
+
+
+def _short(text: object) -> str:
+    """A traceback says most at its end."""
+    lines = str(text or "").strip().splitlines() or [""]
+    return (lines[-1] if lines[0].startswith("Traceback") else " ".join(lines))[:_MAX_TEXT]
+
+
+@dataclass
+class _Ranking:
+    tries: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    failures: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def worst(self, commands: Mapping[str, str]) -> list[Culprit]:
+        culprits = [
+            Culprit(str(name), kinds.total(), self.tries[name], kinds.most_common(1)[0][0], commands.get(name))
+            for name, kinds in self.failures.items()
+        ]
+        return sorted(culprits, key=lambda one: (-_at_least(one.failed, one.of), one.name))[:_WORST]
+
+
+class FailureReader:
+    def __init__(self, run: SavedRun, on_failure: Callable[[str, float], None] | None = None) -> None:
+        """`on_failure` gets each one's kind and time."""
+        self._run, self._on_failure = run, on_failure
+        self._kinds: dict[str, defaultdict[str, Kind]] = {name: defaultdict(Kind) for name in CLASSES}
+        self._outcomes: defaultdict[str, int] = defaultdict(int)
+        self._excluded = self._recovered = self._restarted = 0
+        self._tasks, self._images, self._hosts = _Ranking(), _Ranking(), _Ranking()
+        self._commands: dict[str, str] = {}
+        self._host_of_worker: dict[str | None, str] = {}
+        self._host_of_episode: dict[str | None, str] = {}
+        self._named_host: dict[str | None, str] = {}
+        """By live sandbox, where its backend says which host it is on."""
+        self._workers_with_named_hosts: set[str | None] = set()
+        self._failed_creates: Counter[str | None] = Counter()
+
+    @property
+    def handlers(self) -> Handlers:
+        return dict.fromkeys(_EVENTS, self._trouble) | {
+            "worker_started": self._worker_started,
+            "sandbox_created": self._created,
+            "sandbox_destroyed": self._destroyed,
+            "episode_ended": self._ended,
+            ATTEMPT_OVER: self._over,
+        }
+
+    def _count(self, group: str, name: str, event: Event, message: object) -> None:
+        kind = self._kinds[group][name]
+        kind.count += 1
+        kind.example = _short(message)
+        if self._on_failure:
+            self._on_failure(name, event["time"])
+
+    def _over(self, event: Event) -> None:
+        if event["state"] is not State.FINISHED:
+            self._count(FATAL, f"run_{event['state']}", event, event["error"])
+        # The next attempt uses the same ids for its episodes, and the same names for its workers.
+        self._place_failed_creates()
+        self._host_of_episode.clear()
+
+    def _worker_started(self, event: Event) -> None:
+        self._host_of_worker[event["worker"]] = event["host"]
+
+    def _created(self, event: Event) -> None:
+        if host := event.get("host"):
+            self._named_host[event["sandbox_id"]] = host
+            self._workers_with_named_hosts.add(event.get("worker"))
+        if host := host or self._host_of_worker.get(event.get("worker")):
+            self._host_of_episode[event["episode_id"]] = host
+            self._hosts.tries[host] += 1
+
+    def _destroyed(self, event: Event) -> None:
+        self._named_host.pop(event["sandbox_id"], None)
+
+    def _trouble(self, event: Event) -> None:
+        name = event["event"]
+        self._count(_EVENTS[name], name, event, event.get("error") or event.get("phase"))
+        if name == "episode_restarted" and event.get("last_command"):
+            self._commands[event["task_id"]] = _short(event["last_command"])
+        if name == "create_failed":
+            self._failed_creates[event.get("worker")] += 1
+        elif name in _OF_HOSTS and (host := self._host_of(event)):
+            self._hosts.failures[host][name] += 1
+
+    def _host_of(self, event: Event) -> str | None:
+        return (
+            self._named_host.get(event.get("sandbox_id"))
+            or self._host_of_episode.get(event.get("episode_id"))
+            or self._host_of_worker.get(event.get("worker"))
+        )
+
+    def _place_failed_creates(self) -> None:
+        """On the worker's host, unless its sandboxes are known to run elsewhere."""
+        for worker, count in self._failed_creates.items():
+            if worker not in self._workers_with_named_hosts and (host := self._host_of_worker.get(worker)):
+                self._hosts.failures[host]["create_failed"] += count
+                self._hosts.tries[host] += count
+        self._failed_creates.clear()
+
+    def _ended(self, event: Event) -> None:
+        outcome, task, image = event["outcome"], event["task_id"], event.get("image") or _DEFAULT_IMAGE
+        self._outcomes[outcome] += 1
+        if outcome == "cancelled":
+            return
+        self._tasks.tries[task] += 1
+        self._images.tries[image] += 1
+        recovered, restarted = bool(event.get("recoveries")), bool(event.get("restarts"))
+        self._excluded += event["reward"] is None
+        self._recovered += recovered
+        self._restarted += restarted
+        if outcome in _OUTCOMES:
+            group, kind = _OUTCOMES[outcome]
+            self._count(group, kind, event, event.get("detail"))
+            if event.get("last_command"):
+                self._commands[task] = _short(event["last_command"])
+            if outcome in _HOSTS_FAULT and (host := self._host_of_episode.get(event["episode_id"])):
+                self._hosts.failures[host][kind] += 1
+        elif recovered or restarted:
+            kind = "sandbox_died"
+        else:
+            return
+        self._tasks.failures[task][kind] += 1
+        self._images.failures[image][kind] += 1
+
+    def result(self, history: History) -> Failures:
+        self._place_failed_creates()
+        outcomes = Counter(self._outcomes)
+        cancelled = outcomes.pop("cancelled", 0)
+        ended_by = dict.fromkeys(CLASSES, 0) | {FATAL: sum(kind.count for kind in self._kinds[FATAL].values())}
+        for outcome in outcomes.keys() & _OUTCOMES:
+            ended_by[_OUTCOMES[outcome][0]] += outcomes[outcome]
+        rollouts = outcomes.total()
+        kinds = {
+            group: {
+                name: Kind(kind.count, kind.count / rollouts if rollouts else None, kind.example)
+                for name, kind in sorted(found.items(), key=lambda item: -item[1].count)
+            }
+            for group, found in self._kinds.items()
+        }
+        return Failures(
+            name=self._run.name,
+            run_dir=str(self._run.path),
+            state=history.state,
+            attempts=len(history.attempts),
+            rollouts=rollouts,
+            cancelled=cancelled,
+            excluded=self._excluded,
+            recovered=self._recovered,
+            restarted=self._restarted,
+            outcomes=dict(outcomes.most_common()),
+            ended_by=ended_by,
+            kinds=kinds,
+            worst_tasks=self._tasks.worst(self._commands),
+            worst_images=self._images.worst({}),
+            worst_hosts=self._hosts.worst({}),
+            unreadable_lines=history.unreadable_lines,
+        )
+
+
+def failures(run: SavedRun) -> Failures:
+    reader = FailureReader(run)
+    return reader.result(run.scan(reader.handlers))

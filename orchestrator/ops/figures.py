@@ -1,0 +1,25 @@
+"""Numbers as people read them, on the terminal and on the page."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("x") else "s")
+
+
+def dollars(usd: float) -> str:
+    return f"${usd:,.2f}" if usd >= 0.1 or not usd else f"${usd:.4f}"
+
+
+def hours(value: float) -> str:
+    return f"{value:,.{1 if value >= 10 else 3 if value >= 0.1 else 4}f}" if value else "0"
+
+
+def share(part: float, whole: float) -> str:
+    if not part or not whole:
+        return "0%" if whole else "-"
+    return f"{part / whole:.1%}" if part / whole >= 0.001 else "<0.1%"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
