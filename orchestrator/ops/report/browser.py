@@ -1,0 +1,167 @@
+"""Which of a run's stored episodes go on the page. A large run holds a hundred gigabytes of them."""
+
+import json
+import math
+import re
+import zlib
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from actors.errors import BadInputError
+from orchestrator.ops.report.transcripts import Transcripts
+from orchestrator.telemetry.saved_run import SavedRun
+
+_LISTED = ["episode_id", "task_id", "group_id", "fate", "outcome", "reward", "advantage"]
+_FILE_NAME = re.compile(r"(step|eval|untrained)-(\d+)(-\d+)?")
+_BYTES_A_TOKEN, _BYTES_AN_EPISODE = 6, 400
+
+
+@dataclass(frozen=True)
+class Limits:
+    listed: int = 20_000
+    text_bytes: int = 10_000_000
+    files: int = 120
+    """That transcripts are taken from."""
+    tokens_read: int = 200_000_000
+    """In those files. A file has to be read from its start, however few of its rows are wanted."""
+    tokens_shown: int = 16_000
+    """Of one episode, unless it was asked for by its id."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The command's flags."""
+
+    step: int | None = None
+    task: str | None = None
+    outcome: str | None = None
+    episode: str | None = None
+    tokenizer: str | None = None
+
+    @property
+    def filters(self) -> dict[str, int | str]:
+        given = {"step": self.step, "task": self.task, "outcome": self.outcome, "episode": self.episode}
+        return {flag: value for flag, value in given.items() if value is not None}
+
+
+@dataclass
+class Browser:
+    stored: int = 0
+    """Episodes that match the choice."""
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    """With `transcript`, where there was room for it."""
+    unreadable_files: list[str] = field(default_factory=list)
+    has_tokenizer: bool = True
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    kind: str
+    step: int
+    tokens: int
+    rows: int
+    index: pa.Table
+    """A row for each episode that matches the choice."""
+
+
+def _indexed(path: Path, kind: str, step: int, choice: Choice) -> _File:
+    with pq.ParquetFile(path) as file:
+        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+        columns = (group.column(number) for group in groups for number in range(group.num_columns))
+        tokens = sum(column.num_values for column in columns if column.path_in_schema.startswith("token_ids."))
+        index, rows = file.read([*_LISTED, "segment"], use_threads=False), file.metadata.num_rows
+    wanted = {"segment": 0, "task_id": choice.task, "outcome": choice.outcome, "episode_id": choice.episode}
+    for column, value in wanted.items():
+        index = index if value is None else index.filter(pc.equal(index[column], value))
+    return _File(path, kind, step, tokens, rows, index.select(_LISTED))
+
+
+def _order(outcomes: list[str], groups: list[str]) -> list[int]:
+    """Each outcome in turn, so that no sample lacks a rare one. Within one, whole groups, in no order of time."""
+    seen, turns = Counter[str](), {}
+    for row in sorted(range(len(groups)), key=lambda row: zlib.crc32(groups[row].encode())):
+        seen[outcomes[row]] += 1
+        turns[row] = seen[outcomes[row]]
+    return sorted(turns, key=turns.__getitem__)
+
+
+def _spread(files: list[_File], limits: Limits) -> list[_File]:
+    """As many as may be read: of each kind the last, the first, and then each that is furthest from those taken."""
+    ranked = []
+    for kind in ("step", "untrained", "eval"):
+        own = [file for file in files if file.kind == kind]
+        steps = np.array([file.step for file in own], float)
+        distance = np.full(len(own), np.inf)
+        for rank in range(min(len(own), limits.files)):
+            chosen = int(distance.argmax()) if rank else len(own) - 1
+            distance = np.minimum(distance, np.abs(steps - steps[chosen]))
+            distance[chosen] = -1
+            ranked.append((rank * (1 if kind == "step" else 2), own[chosen]))
+    taken: list[_File] = []
+    for _, file in sorted(ranked, key=lambda pair: pair[0])[: limits.files]:
+        if not taken or file.tokens + sum(one.tokens for one in taken) <= limits.tokens_read:
+            taken.append(file)
+    return taken
+
+
+def _add_transcripts(file: _File, rows: list[dict[str, Any]], transcripts: Transcripts, room: float) -> int:
+    """To as many of the first rows as fit, and to one at least. Returns their size."""
+    guess = min(file.tokens / file.rows, transcripts.most_tokens) * _BYTES_A_TOKEN + _BYTES_AN_EPISODE
+    wanted, size = {row["episode_id"]: row for row in rows[: max(int(room / guess), 1)]}, 0
+    found = transcripts.read(file.path, set(wanted))
+    for episode_id, row in wanted.items():
+        own = len(json.dumps(found[episode_id], separators=(",", ":")))
+        if not size or size + own <= room:
+            row["transcript"], size = found[episode_id], size + own
+    return size
+
+
+def _files(run: SavedRun, choice: Choice, browser: Browser) -> list[_File]:
+    files = []
+    for path in sorted(run.path.glob("episodes/*.parquet")):
+        if (named := _FILE_NAME.fullmatch(path.stem)) and choice.step in (None, int(named[2])):
+            try:
+                files.append(_indexed(path, named[1], int(named[2]), choice))
+            except (OSError, KeyError, pa.ArrowException):
+                browser.unreadable_files.append(path.name)
+    return [file for file in files if len(file.index)]
+
+
+def browse(run: SavedRun, choice: Choice, limits: Limits) -> Browser:
+    browser = Browser()
+    files = _files(run, choice, browser)
+    if not files and choice.filters:
+        flags = " ".join(f"--{flag} {value}" for flag, value in choice.filters.items())
+        raise BadInputError(f"{flags}: {run.path} has no such episode.")
+    browser.stored, left, listed = sum(len(file.index) for file in files), limits.listed, {}
+    # The smallest first, here and below, so that the room which one does not need goes to the others.
+    for number, file in enumerate(sorted(files, key=lambda file: len(file.index))):
+        order = _order(file.index["outcome"].to_pylist(), file.index["group_id"].to_pylist())
+        order = order[: max(left // (len(files) - number), 1)]
+        listed[file.path] = [row | {"step": file.step} for row in file.index.take(order).to_pylist()]
+        left -= len(order)
+    read, room = _spread(files, limits), limits.text_bytes
+    transcripts = Transcripts(run, choice.tokenizer, math.inf if choice.episode else limits.tokens_shown)
+    for number, file in enumerate(sorted(read, key=lambda file: file.tokens)):
+        try:
+            room -= _add_transcripts(file, listed[file.path], transcripts, room / (len(read) - number))
+        except (OSError, KeyError, pa.ArrowException):  # A run that resumes removes and replaces files.
+            browser.unreadable_files.append(file.path.name)
+    browser.has_tokenizer = not transcripts.lacks_tokenizer
+    rows = (row for own in listed.values() for row in own)
+    browser.rows = sorted(rows, key=lambda row: (row["step"], _natural(row["episode_id"])))
+    for row in browser.rows:
+        row |= {name: None for name in ("reward", "advantage") if not math.isfinite(row[name] or 0)}
+    return browser
+
+
+def _natural(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(10), name)

@@ -1,0 +1,140 @@
+"""Reads a run folder and writes its page."""
+
+import base64
+import hashlib
+import json
+import shlex
+import time
+from dataclasses import asdict, dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from actors.errors import BadInputError
+from orchestrator.ops import figures
+from orchestrator.ops.cost import PARTS, CostReader, Pricing
+from orchestrator.ops.failures import FailureReader
+from orchestrator.ops.report.browser import Browser, Choice, Limits, browse
+from orchestrator.ops.report.charts import charts_of
+from orchestrator.ops.report.timeline import Timeline
+from orchestrator.ops.report.verdict import Facts, Verdict, verdict_on
+from orchestrator.telemetry.journal import replace_text
+from orchestrator.telemetry.saved_run import SavedRun, State
+
+_COLUMNS = ("episode_id", "step", "task_id", "fate", "outcome", "reward", "advantage", "transcript")
+
+
+@dataclass(frozen=True)
+class Report:
+    path: str
+    bytes: int
+    state: State
+    verdict: Verdict
+    episodes_stored: int
+    episodes_listed: int
+    transcripts: int
+    notes: list[str]
+    """What the page leaves out."""
+
+
+def read_facts(run: SavedRun, pricing: Pricing) -> Facts:
+    timeline = Timeline()
+    cost, failures = CostReader(run, pricing, timeline.add_life), FailureReader(run, timeline.add_failure)
+    history = run.scan(cost.handlers, failures.handlers, timeline.handlers)
+    return Facts(run, history, run.metrics(), timeline, failures.result(history), cost.result(history))
+
+
+def _notes(facts: Facts, browser: Browser, choice: Choice, transcripts: int) -> list[str]:
+    flags = shlex.join(word for flag, value in choice.filters.items() for word in (f"--{flag}", str(value)))
+    notes = {
+        f"Only episodes that match {flags} are here.": flags,
+        f"Of {browser.stored:,} episodes, {len(browser.rows):,} are listed and {transcripts:,} have their transcript: "
+        "a sample spread over the run, in which rare outcomes come first. For others, run `sandloop report` again with "
+        "--step, --task, --outcome or --episode.": transcripts < browser.stored,
+        "The run's tokenizer is not on this machine, so transcripts show messages, and only the bar above each shows "
+        "the trained tokens. Name it with --tokenizer.": not browser.has_tokenizer,
+        f"Could not be read: {', '.join(browser.unreadable_files[:10])}.": browser.unreadable_files,
+        f"Lines of the journal that could not be read: {facts.history.unreadable_lines:,}.": (
+            facts.history.unreadable_lines
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _tiles(facts: Facts) -> list[tuple[str, str, str]]:
+    """A label, a figure, and a few words under it."""
+    found, cost, steps = facts.failures, facts.cost, facts.steps
+    held_out = [row["eval/scores"] for row in facts.rows if "eval/scores" in row]
+    rewards, tiles = facts.timeline.rewards.columns[1], []
+    if steps:
+        pace = f"{facts.total('time/total') / len(steps):,.1f} s each"
+        tiles.append(("Steps", f"{steps[-1]['training_step']:,} of {facts.run.setting('run.steps'):,}", pace))
+    if len(held_out) > 1:
+        tiles.append(("Held-out reward", f"{held_out[0]:.2f} → {held_out[-1]:.2f}", "first and last"))
+    elif rewards.size:
+        tiles.append(("Mean reward", f"{rewards.mean():.2f}", "of all graded rollouts"))
+    deaths = f"{found.recovered:,} recovered, {found.restarted:,} restarted"
+    return [
+        *tiles,
+        ("Rollouts", f"{found.rollouts:,}", f"{found.excluded:,} excluded"),
+        ("Sandbox deaths", f"{facts.count('sandbox_died'):,}", deaths),
+        (
+            "Sandbox-hours",
+            figures.hours(cost.sandbox_hours),
+            f"{figures.counted(cost.leaked_sandboxes, 'sandbox')} leaked",
+        ),
+        ("Cost", figures.dollars(cost.usd), "the price is a guess" if cost.price_is_a_guess else "of the sandboxes"),
+    ]
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _source(text: str) -> str:
+    """By this the page's policy lets its own script and style run, and no other."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def _render(facts: Facts, browser: Browser, **fields: Any) -> str:
+    charts = charts_of(facts.run, facts.history, facts.rows, facts.timeline)
+    data = {
+        "run": shlex.quote(str(facts.run.path)),
+        "charts": {section: [*map(asdict, own)] for section, own in charts.items()},
+        "seconds": max(facts.history.seconds, 1e-3),
+        "columns": _COLUMNS,
+        "episodes": [[row.get(name) for name in _COLUMNS] for row in browser.rows],
+    }
+    script, style = "".join(map(_asset, ("elements.js", "charts.js", "browser.js"))), _asset("page.css")
+    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    page = pages.from_string(_asset("page.html")).render(
+        **fields,
+        facts=facts,
+        tiles=_tiles(facts),
+        parts=PARTS,
+        figures=figures,
+        has_learner=bool(charts["learner"]),
+        has_episodes=bool(browser.rows),
+        read_at=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(facts.history.read_at)),
+        # Without `<`, no text can end the element that holds it.
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c"),
+        script=script,
+        style=style,
+        policy=f"default-src 'none'; img-src data:; script-src {_source(script)}; style-src {_source(style)}",
+    )
+    return page.encode(errors="replace").decode()  # JSON lets a lone surrogate into the journal.
+
+
+def write_report(run: SavedRun, output: Path, pricing: Pricing, choice: Choice, limits: Limits) -> Report:
+    facts = read_facts(run, pricing)
+    verdict, browser = verdict_on(facts), browse(run, choice, limits)
+    transcripts = sum("transcript" in row for row in browser.rows)
+    notes = _notes(facts, browser, choice, transcripts)
+    try:
+        replace_text(output.resolve(), _render(facts, browser, verdict=verdict, notes=notes))
+    except OSError as error:
+        raise BadInputError(f"Cannot write {output}: {error.strerror}. Name another file with --output.") from None
+    counts = browser.stored, len(browser.rows), transcripts
+    return Report(str(output), output.stat().st_size, facts.history.state, verdict, *counts, notes)

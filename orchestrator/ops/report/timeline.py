@@ -1,0 +1,109 @@
+"""What the journal says about time: when sandboxes lived, how long each stage took, and when things failed."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actors.records import Event
+from orchestrator.pool.spending import Life
+from orchestrator.telemetry.saved_run import Handlers, History
+
+Numbers = NDArray[np.float64]
+_EPISODE_STAGES = ("pool_size", "creates", "commands", "engines")
+
+
+class Samples:
+    """Rows of numbers, at 8 bytes each."""
+
+    def __init__(self, width: int = 2) -> None:
+        self._width, self._values = width, array("d")
+
+    def add(self, *row: float) -> None:
+        self._values.extend(array("d", row))  # The whole row or, if an item is no number, none of it.
+
+    @property
+    def columns(self) -> Numbers:
+        return np.array(self._values).reshape(-1, self._width).T
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.lives: defaultdict[str, Samples] = defaultdict(lambda: Samples(4))
+        """By pool: when each began, was released and ended, and its price an hour."""
+        self.creates = Samples(3)
+        """When each was ready, and the seconds that it waited for its turn and then took."""
+        self.episodes = Samples(2 + len(_EPISODE_STAGES))
+        """When each ended, its number of calls, and its seconds in each stage."""
+        self.rewards = Samples()
+        self.failures: defaultdict[str, list[float]] = defaultdict(list)
+        self.hardware: Event = {}
+        self.loadtest: Event = {}
+        self.is_loadtest = False
+
+    @property
+    def handlers(self) -> Handlers:
+        return {
+            "sandbox_created": lambda event: self.creates.add(event["time"], event.get("waited", 0), event["seconds"]),
+            "episode_ended": self._ended,
+            "run_started": lambda _: self.loadtest.clear(),
+            "actors_requested": self.hardware.update,
+            "loadtest_judged": self.loadtest.update,
+        }
+
+    def add_life(self, life: Life, usd_per_hour: float) -> None:
+        pool = str(life.created.get("worker")).rpartition("-")[0]
+        self.lives[pool].add(life.began, life.released, life.ended, usd_per_hour)
+
+    def add_failure(self, kind: str, time: float) -> None:
+        self.failures[kind].append(time)
+
+    def _ended(self, event: Event) -> None:
+        self.is_loadtest = event.get("group_id") == "load"
+        if stages := event.get("stage_seconds"):
+            self.episodes.add(event["time"], event["calls"], *[stages.get(name, 0) for name in _EPISODE_STAGES])
+        if event["reward"] is not None:
+            self.rewards.add(event["time"], event["reward"])
+
+    def stage_seconds(self) -> dict[str, Numbers]:
+        """Of each episode, by the names of `limited_by`."""
+        return dict(zip(_EPISODE_STAGES, self.episodes.columns[2:], strict=True))
+
+
+class Clock:
+    """Cuts the time for which the run was running into equal spans. The pauses between attempts take no room."""
+
+    def __init__(self, history: History, spans: int) -> None:
+        lengths = [attempt.ended - attempt.began for attempt in history.attempts]
+        self._wall = np.maximum.accumulate([time for one in history.attempts for time in (one.began, one.ended)])
+        self._running = np.repeat(np.cumsum([0, *lengths]), 2)[1:-1]
+        self.edges = np.linspace(0, max(history.seconds, 1e-3), spans + 1)
+        self.middles = (self.edges[:-1] + self.edges[1:]) / 2
+        self.resumes: list[float] = self._running[2::2].tolist()
+
+    def _elapsed(self, times: Numbers | Sequence[float]) -> Numbers:
+        return np.asarray(np.interp(times, self._wall, self._running))
+
+    def sums(self, times: Numbers | Sequence[float], weights: Numbers | None = None) -> Numbers:
+        return np.histogram(self._elapsed(times), self.edges, weights=weights)[0].astype(float)
+
+    def means(self, times: Numbers, values: Numbers) -> Numbers:
+        counts = self.sums(times)
+        return np.asarray(self.sums(times, values) / np.where(counts, counts, np.nan))
+
+    def percentile(self, times: Numbers, values: Numbers, rank: float) -> Numbers:
+        """NaN for a span that has no value."""
+        spans = np.digitize(self._elapsed(times), self.edges[1:-1])
+        own = (values[spans == span] for span in range(len(self.middles)))
+        return np.array([np.percentile(part, rank) if part.size else np.nan for part in own])
+
+    def accrued(self, began: Numbers, ended: Numbers, rates: Numbers) -> Numbers:
+        """At each edge, the sum of each interval's seconds so far times its rate."""
+
+        def since(times: Numbers) -> Numbers:
+            past, moment = self.sums(times, rates).cumsum(), self.sums(times, rates * self._elapsed(times)).cumsum()
+            return np.concatenate([[0], self.edges[1:] * past - moment])
+
+        return np.maximum(since(began) - since(ended), 0)

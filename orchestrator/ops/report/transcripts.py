@@ -1,0 +1,76 @@
+"""Stored episodes as the page shows them, read a few rows at a time."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from actors.errors import BadInputError
+from orchestrator.ops.report.decoding import Decoder, named_decoder, possible_decoders, stretches
+from orchestrator.telemetry.saved_run import SavedRun
+
+Row = dict[str, Any]
+_ARRAYS = ("token_ids", "loss_mask", "logprobs")
+_FACTS, _TEXTS = ("blame", "image", "seconds"), ("detail", "grader_output")
+_MIN_SEGMENT_TOKENS, _MIN_MESSAGE, _CHARACTERS_A_TOKEN = 200, 80, 4
+_ROWS_A_READ = 8
+
+
+def _clipped(text: str | None, most: float) -> str:
+    if len(text := text or "") <= most:
+        return text
+    half = int(most // 2)
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+
+
+def _rows(path: Path, wanted: set[str], columns: list[str]) -> Iterator[Row]:
+    """An episode's rows lie next to each other, so reading stops at the first row after the last wanted one."""
+    unseen = set(wanted)
+    with pq.ParquetFile(path) as file:
+        for batch in file.iter_batches(_ROWS_A_READ, columns=["episode_id", *columns, *_ARRAYS], use_threads=False):
+            for number, episode_id in enumerate(batch["episode_id"].to_pylist()):
+                if episode_id in wanted:
+                    unseen.discard(episode_id)
+                    arrays = {name: batch[name][number].values.to_numpy(zero_copy_only=False) for name in _ARRAYS}
+                    yield arrays | {name: batch[name][number].as_py() for name in ("episode_id", *columns)}
+                elif not unseen:
+                    return
+
+
+class Transcripts:
+    def __init__(self, run: SavedRun, tokenizer: str | None, most_tokens: float) -> None:
+        self.most_tokens, self._named = most_tokens, tokenizer
+        self._candidates = iter([named_decoder(tokenizer)]) if tokenizer else possible_decoders(run)
+        self._decoder: Decoder | None = None
+        self.lacks_tokenizer = False
+
+    def read(self, path: Path, wanted: set[str]) -> dict[str, dict[str, Any]]:
+        rows = _rows(path, wanted, [*_FACTS, *_TEXTS, *["messages"] * (self._decoder is None)])
+        return {name: self._episode(list(own)) for name, own in groupby(rows, lambda row: row["episode_id"])}
+
+    def _episode(self, rows: list[Row]) -> dict[str, Any]:
+        most = max(self.most_tokens / len(rows), _MIN_SEGMENT_TOKENS)
+        return (
+            {name: rows[0][name] for name in _FACTS}
+            | {name: _clipped(rows[0][name], self.most_tokens / 4) for name in _TEXTS}
+            | {"segments": [self._segment(row, most) for row in rows if len(row["token_ids"])]}
+        )
+
+    def _choose_decoder(self, row: Row) -> None:
+        self._decoder = next((one for one in self._candidates if one.fits(row["token_ids"], row["messages"])), None)
+        self.lacks_tokenizer = self._decoder is None
+        if self._named and self.lacks_tokenizer:
+            raise BadInputError(f"--tokenizer: {self._named} does not turn this run's tokens into its prompts.")
+
+    def _segment(self, row: Row, most: float) -> dict[str, Any]:
+        if not self._decoder and not self.lacks_tokenizer and row["messages"]:
+            self._choose_decoder(row)
+        ids, mask, logprobs = (row[name] for name in _ARRAYS)
+        segment = {"tokens": len(ids), "sampled": [one for one in stretches(mask) if mask[one[0]]]}
+        if self._decoder:
+            return segment | {"pieces": self._decoder.pieces(ids, mask, logprobs, most)}
+        each = max(_CHARACTERS_A_TOKEN * most / max(len(row["messages"]), 1), _MIN_MESSAGE)
+        texts = ((one["role"], "\n".join(filter(None, (one["content"], one["extra"])))) for one in row["messages"])
+        return segment | {"messages": [(role, _clipped(text, each)) for role, text in texts]}
