@@ -32,6 +32,10 @@ class WandbSettings(Settings):
     entity: str | None = Field(None, description="The team or user that owns the project.")
     exit_timeout: Delay = Field(30, description="How long the end of a run waits for wandb.")
 
+    @property
+    def project_name(self) -> str:
+        return self.project or os.environ.get("WANDB_PROJECT", "sandloop")
+
 
 class WandbSink:
     def __init__(
@@ -40,10 +44,9 @@ class WandbSink:
         self._settings, self._log = settings, folder / "wandb.log"
         self.dropped = 0
         self._queue: queue.Queue[Mapping[str, Any] | None] = queue.Queue(QUEUE_SIZE)
-        project = settings.project or os.environ.get("WANDB_PROJECT", "sandloop")
         self._queue.put(
             {
-                "project": project,
+                "project": settings.project_name,
                 "entity": settings.entity,
                 "id": run_id,
                 # Repeated steps are kept, because `training_step` is the x axis and wandb's own count only grows.
