@@ -1,0 +1,126 @@
+"""Times `cost`, `failures` and `report` on a generated journal of a million events, and `report` on a large run."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from actors.engines.scripted import byte_vocabulary
+from actors.records import Episode, Event, Outcome, Segment
+from orchestrator.scheduler import Fate
+from orchestrator.telemetry.episode_store import EpisodeStore, StoredEpisode
+
+EVENTS, TASKS, WORKERS = 1_000_000, 15_000, 8
+STEPS, EPISODES_A_STEP, TOKENS = 500, 256, 65_536
+PARSE_ONLY = "import json, sys\nfor line in open(sys.argv[1], 'rb'): json.loads(line)"
+# A child starts with the peak memory of the process that made it, so a small one stands between.
+MEASURE = """import os, subprocess, sys
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)
+print(usage.ru_maxrss)
+sys.exit(bool(status))"""
+
+
+def episode_events(number: int, rng: random.Random) -> Iterator[Event]:
+    """With every field of a real run's. One episode in ten loses its sandbox, and one in fifty is excluded."""
+    now, task = 1.7e9 + number / 4 + rng.random(), f"task-{number // 8 % TASKS}"
+    own = {"worker": f"terminal-{number % WORKERS}", "episode_id": f"g{number // 8}-{number % 8}"}
+    image, deaths, lost = f"registry.example/team/{task}:latest", int(rng.random() < 0.1), rng.random() < 0.02
+    shape = {"backend": "opensandbox", "image": image, "cpus": 1.0, "memory": 2 << 30, "usd_per_hour": 0.0543}
+    shape |= {"price_given": False, "outlives_worker_by": 900.0}
+    for life in range(deaths + 1):
+        sandbox = {"time": now, "worker": own["worker"], "sandbox_id": f"{rng.getrandbits(128):032x}"}
+        yield sandbox | own | shape | {"event": "sandbox_created", "seconds": 5 * rng.random(), "waited": rng.random()}
+        if life < deaths:
+            yield own | {"time": now, "event": "sandbox_died", "task_id": task, "error": "the sandbox is gone"}
+            yield own | {"time": now, "event": "episode_recovered", "task_id": task, "calls": 9, "seconds": 7.5}
+        yield sandbox | {"event": "sandbox_destroyed", "seconds": 100 + 200 * rng.random(), "busy": 41.125}
+    outcome = Outcome.SANDBOX_LOST if lost else Outcome.SUBMITTED
+    yield {
+        "time": now,
+        "event": "episode_ended",
+        "episode_id": own["episode_id"],
+        "group_id": f"g{number // 8}",
+        "task_id": task,
+        "image": image,
+        "outcome": outcome,
+        "blame": outcome.blame,
+        "reward": None if lost else float(rng.random() < 0.5),
+        "turns": 20,
+        "recoveries": deaths,
+        "restarts": 0,
+        "sampled_tokens": 9000,
+        "seconds": 212.125,
+        "calls": 24,
+        "detail": "",
+        "last_command": "pytest -q " * 6,
+        "stage_seconds": {
+            name: round(60 * rng.random(), 3) for name in ("creates", "commands", "engines", "pool_size")
+        },
+    }
+    if number % 8 == 7:
+        yield {"time": now, "event": "group_settled", "group_id": f"g{number // 8}", "task_id": task, "fate": "trained"}
+
+
+def write_journal(path: Path) -> None:
+    def events() -> Iterator[Event]:
+        yield {"time": 1.7e9, "event": "run_started", "format": 1}
+        for worker in range(WORKERS):
+            yield {"time": 1.7e9, "event": "worker_started", "worker": f"terminal-{worker}", "host": f"node-{worker}"}
+        rng = random.Random(0)
+        for number in range(EVENTS):
+            yield from episode_events(number, rng)
+
+    with path.open("w") as file:
+        file.writelines(json.dumps(event) + "\n" for event, _ in zip(events(), range(EVENTS), strict=False))
+
+
+def write_episodes(folder: Path) -> None:
+    """One step's file, linked under the names of the others. A quarter of each episode's tokens are trained."""
+    rng, mask = np.random.default_rng(0), np.arange(TOKENS) % 2048 >= 1536
+    letters = [
+        index
+        for text, index in json.loads(byte_vocabulary().tokenizer_json)["model"]["vocab"].items()
+        if text.isascii()
+    ]
+    stored = []
+    for number in range(EPISODES_A_STEP):
+        ids = rng.choice(letters, TOKENS).astype(np.int32)
+        ids[0] = 0
+        logprobs = (-rng.exponential(size=TOKENS) * mask).astype(np.float32)
+        segment = Segment(ids, mask, logprobs, mask.astype(np.int32) - 1, ({"role": "user", "content": "!"},))
+        group = number // 8
+        episode = Episode(f"g{group}-{number % 8}", f"task-{group}", f"g{group}", Outcome.SUBMITTED, 1, "", (segment,))
+        stored.append(StoredEpisode(episode, Fate.TRAINED, 0.5))
+    EpisodeStore(folder).write_trained(1, stored)
+    for step in range(2, STEPS + 1):
+        os.link(folder / "step-000001.parquet", folder / f"step-{step:06}.parquet")
+
+
+def measure(*arguments: object) -> tuple[float, float]:
+    """Seconds from start to exit, and peak megabytes."""
+    began, command = time.perf_counter(), [sys.executable, "-c", MEASURE, sys.executable, *map(str, arguments)]
+    kilobytes = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return time.perf_counter() - began, kilobytes * 1024 / 1e6
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        write_journal(journal := Path(scratch, "events.jsonl"))
+        baseline, _ = measure("-c", PARSE_ONLY, journal)
+        print(f"{EVENTS:,} events, {journal.stat().st_size / 1e6:.0f} MB. json.loads on each line: {baseline:.1f} s")
+        for name in ("cost", "failures", "report"):
+            seconds, megabytes = measure("-m", "sandloop", name, scratch)
+            print(f"{name}: {seconds:.1f} s ({seconds / baseline:.2f} times that), {megabytes:.0f} MB")
+        write_episodes(Path(scratch, "episodes"))
+        seconds, megabytes = measure("-m", "sandloop", "report", scratch)
+        print(
+            f"report, with {STEPS} steps of {EPISODES_A_STEP} episodes of {TOKENS:,} tokens: {seconds:.1f} s, "
+            f"{megabytes:.0f} MB, a page of {Path(scratch, 'report.html').stat().st_size / 1e6:.1f} MB"
+        )

@@ -1,0 +1,212 @@
+"""The page, as headless Chromium shows it."""
+
+import shutil
+import subprocess
+from collections import Counter
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from actors.records import GraderLog
+from orchestrator.ops.cost import Pricing
+from orchestrator.ops.report.browser import Choice, Limits, browse
+from orchestrator.ops.report.page import write_report
+from orchestrator.telemetry.episode_store import EpisodeStore
+from orchestrator.telemetry.saved_run import SavedRun
+from tests.support.saved_runs import created, destroyed, ended, event, finished, segment, started, stored, write_run
+
+HOSTILE = (
+    "</script><!--<script>document.title='taken'</script><img src=x onerror=\"document.title='taken'\">{{ 7*7 }}&lt;"
+)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    api = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+    if not (program := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed (apt install chromium)")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+
+
+@pytest.fixture
+def open_page(chromium):
+    """Every page must load without an error, and ask for nothing but itself."""
+    context, problems = chromium.new_context(offline=True), []
+    context.set_default_timeout(120_000)
+
+    def open_page(path):
+        page = context.new_page()
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    context.close()
+    assert not problems
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+@pytest.fixture
+def run(tmp_path):
+    rows = [
+        {"training_step": step, "limited_by/engines": 1, "time/total": 5, "time/training": 1, "optim/grad_norm": 2}
+        | {"val/avg_group_performance_pre_filter": step / 4}
+        for step in (1, 2, 3)
+    ]
+    events = [created("a", 2, seconds=2), event("sandbox_died", 5), destroyed("a", 9, 7)]
+    write_run(tmp_path, started(), *events, ended(time=9, stage_seconds={"engines": 5}), finished(15), metrics=rows)
+    store, talk = EpisodeStore(tmp_path / "episodes"), segment("List the files.", "ls né", "a.txt", "done")
+    store.write_trained(1, [stored(f"g0-{n}", talk, task_id="sort", reward=n % 2) for n in range(25)])
+    store.write_trained(2, [stored("g1-0", talk, segment("Summary.", "ok"), task_id="list", outcome="turn_limit")])
+    lost = stored("g3-0", task_id="lost", outcome="sandbox_lost", reward=None, fate="excluded", detail="it is gone")
+    store.write_untrained(2, [stored("g2-0", talk, task_id="easy", fate="filtered"), lost])
+    return tmp_path
+
+
+def test_it_opens_with_the_verdict_and_then_draws_the_plots(run, sandloop, open_page):
+    assert sandloop.text("report", run).startswith("This run is limited by the engines. Raise engine.count from 1.")
+    page = open_page(run / "report.html")
+    assert texts(page, "main > :first-child :is(h2, .setting)") == [
+        "This run is limited by the engines.",
+        "engine.count",
+    ]
+    titles = page.locator("figure svg").evaluate_all("plots => plots.map(plot => plot.ariaLabel)")
+    assert {"Reward", "Pool saturation", "Create latency", "Failures", "Cost so far", "Gradient norm"} <= set(titles)
+    reward = page.locator("figure").first
+    heights = [float(point.split(",")[1]) for point in reward.locator("polyline").get_attribute("points").split()]
+    assert heights[0] - heights[1] == pytest.approx(heights[1] - heights[2]) and heights[0] > heights[1]
+    reward.locator("svg").hover(position={"x": reward.locator("svg").bounding_box()["width"] - 5, "y": 50})
+    assert texts(reward, ".tip > *") == ["step 3", "before active sampling: 0.75"]
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_exactly_the_trained_tokens_are_marked(run, sandloop, open_page):
+    sandloop.text("report", run)
+    page = open_page(run / "report.html")
+    assert texts(page, "#episode .trained pre .token") == [*"ls né", *"done", *"ok"]
+    assert texts(page, "#episode .given") == ["List the files.", "a.txt", "Summary."]
+    assert texts(page, "#episode h4")[0] == "Segment 1: 10 of 30 tokens were trained"
+    assert page.locator("pre .token").nth(4).get_attribute("title") == "log-probability -0.5"
+    page.locator("#list td", has_text="easy").click()
+    assert not texts(page, "#episode .trained") and texts(page, "#episode .untrained .sampled") == ["ls né", "done"]
+    page.keyboard.press("ArrowDown")
+    assert texts(page, "#episode pre") == ["it is gone"]
+
+
+def test_episodes_are_found_by_step_task_reward_and_outcome(run, sandloop, open_page):
+    sandloop.text("report", run)
+    page = open_page(run / "report.html")
+
+    def tasks_with(**fields):
+        for name in ("step", "outcome", "fate"):
+            page.select_option(f"[name={name}]", fields.get(name, ""))
+        for name in ("task", "low", "high"):
+            page.fill(f"[name={name}]", fields.get(name, ""))
+        return Counter(texts(page, "#list td.name"))
+
+    assert tasks_with(step="2") == {"list": 1, "easy": 1, "lost": 1}
+    assert tasks_with(task="LI") == tasks_with(outcome="turn_limit") == {"list": 1}
+    assert tasks_with(high="0.5") == {"sort": 13} and tasks_with(low="1", step="1") == {"sort": 12}
+    assert not tasks_with(fate="filtered", high="0") and texts(page, "#episode") == ["No episode matches."]
+    assert tasks_with().total() == 20
+    page.click("#later")
+    assert texts(page, "#count") == ["21 to 28 of 28"]
+    page.click("[data-sort=reward]", click_count=2)
+    assert texts(page, "#list td:nth-child(3)") == ["0"] * 13 + ["1"] * 7
+
+
+def test_hostile_text_stays_text_wherever_it_comes_from(tmp_path, sandloop, open_page):
+    events = [
+        event("worker_started", worker="terminal-0", host=HOSTILE),
+        created("a", backend=HOSTILE, price_given=False),
+    ]
+    events += [event("sandbox_died", episode_id="a", error=HOSTILE + "\ud800")]
+    events += [ended(HOSTILE, "breaker", image=HOSTILE, detail=HOSTILE, last_command=HOSTILE)]
+    events += [event("run_ended", 2, ok=False, error=f"`{HOSTILE}`")]
+    run = write_run(tmp_path / "<b>", started(), *events, settings={"model": {"name": HOSTILE}, "run": {"name": "<i>"}})
+    fields = {"task_id": HOSTILE, "image": HOSTILE, "detail": HOSTILE, "grader": GraderLog(HOSTILE)}
+    talk = segment(HOSTILE, HOSTILE, "\x1b[2J\u202e\0")
+    EpisodeStore(run / "episodes").write_trained(1, [stored("g0-0", talk, **fields)])
+    sandloop.text("report", run)
+    page = open_page(run / "report.html")
+    assert (page.title(), page.locator("script").count(), page.locator("img").count()) == ("<i> · sandloop", 2, 0)
+    assert texts(page, "#episode pre") == [HOSTILE, HOSTILE * 2 + r"\u{1b}[2J\u{202e}\u{0}", HOSTILE]
+    for place in ("header", "#verdict", "#failures .indented ~ .name", "#failures small", "#cost", "#list"):
+        assert any(HOSTILE in text for text in texts(page, place)), place
+
+
+def test_a_run_that_crashed_at_its_start_has_a_page(tmp_path, sandloop, open_page):
+    sandloop.text("report", write_run(tmp_path, started()))
+    page = open_page(tmp_path / "report.html")
+    assert texts(page, "#state") == ["crashed"] and "ended without a word" in texts(page, ".grave")[0]
+
+
+@pytest.fixture
+def large(tmp_path):
+    store, talk = EpisodeStore(write_run(tmp_path, started()) / "episodes"), segment("Go. " * 500, "x" * 999 + "!")
+    for step in range(1, 21):
+        episodes = [stored(f"g{step}{n // 4}-{n % 4}", talk) for n in range(20)]
+        store.write_trained(step, [*episodes, stored(f"rare{step}-0", talk, outcome="breaker")])
+    return SavedRun(tmp_path)
+
+
+SMALL = Limits(listed=100, text_bytes=60_000, files=5, tokens_read=4 * 21 * 3000, tokens_shown=600)
+
+
+def test_a_large_run_is_sampled_over_all_steps_with_its_rare_outcomes(large):
+    found = browse(large, Choice(), SMALL)
+    assert (found.stored, Counter(row["outcome"] for row in found.rows)) == (420, {"submitted": 80, "breaker": 20})
+    assert len({row["group_id"] for row in found.rows}) == 40
+    assert {row["step"] for row in found.rows if "transcript" in row} == {1, 10, 15, 20}
+    assert len(browse(large, Choice(step=7, outcome="submitted"), SMALL).rows) == 20
+
+
+def test_the_page_says_what_it_left_out_and_gives_the_command_that_shows_it(large, open_page, sandloop):
+    report = write_report(large, path := large.path / "report.html", Pricing(), Choice(), SMALL)
+    page = open_page(path)
+    assert f"Of 420 episodes, 100 are listed and {report.transcripts} have" in texts(page, "#episodes .note")[0]
+    assert report.transcripts >= 8 and report.bytes < 120_000 and "2,400 tokens are left out" in texts(page, ".cut")[0]
+    page.uncheck("[name=readable]")
+    page.select_option("[name=step]", "7")
+    (command,) = texts(page, "#episode .note code")
+    words = subprocess.run(["bash", "-c", f"printf '%s\\n' {command}"], capture_output=True, text=True, check=True)
+    assert sandloop.json(*words.stdout.splitlines()[1:])["transcripts"] == 1
+    assert texts(open_page(path), "#episode pre") == ["Go. " * 500 + "x" * 999 + "!"]
+
+
+def test_the_tokenizer_is_the_one_that_gives_back_the_prompt(tmp_path, sandloop, open_page):
+    def saved(folder, words):
+        tokenizer = Tokenizer(models.WordLevel({f"▁{word}": n for n, word in enumerate(words.split())}, "▁a"))
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        folder.mkdir(parents=True)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        return tokenizer
+
+    run = write_run(tmp_path / "run", started())
+    talk = segment("say hi", "hi there", tokenizer=saved(tmp_path / "right", "a say hi there"))
+    saved(run / "models/step-1", "a there hi say")
+    EpisodeStore(run / "episodes").write_trained(1, [stored("g0-0", talk)])
+    assert "tokenizer is not on this machine" in sandloop.text("report", run)
+    page = open_page(run / "report.html")
+    assert texts(page, "#episode :is(h4, pre)") == ["2 of 4 tokens were trained", "user\nsay hi", "assistant\nhi there"]
+    sandloop.text("report", run, "--tokenizer", tmp_path / "right")
+    assert texts(open_page(run / "report.html"), "pre .token") == [" hi", " there"]
+    assert "does not turn this run's tokens" in sandloop.error("report", run, "--tokenizer", run / "models/step-1")
+
+
+def test_a_damaged_file_is_named_and_so_is_a_bad_flag(run, sandloop):
+    (run / "episodes/step-000001.parquet").write_bytes(b"PAR1")
+    report = sandloop.json("report", run, "--output", run / "other.html")
+    assert (report["episodes_stored"], report["notes"]) == (3, ["Could not be read: step-000001.parquet."])
+    assert (run / "other.html").exists() and not (run / "report.html").exists()
+    assert "--step 9: " in sandloop.error("report", run, "--step", 9)
+    assert "--tokenizer: " in sandloop.error("report", run, "--tokenizer", run / "events.jsonl")
+    assert "--output: " in sandloop.error("report", run, "--output", run)
+    assert "Cannot write" in sandloop.error("report", run, "--output", run / "no/such.html")

@@ -1,0 +1,93 @@
+import re
+
+import pytest
+from pytest import approx
+
+from orchestrator.config import load_config
+from orchestrator.ops.cost import Pricing
+from orchestrator.ops.report.charts import charts_of
+from orchestrator.ops.report.page import read_facts
+from orchestrator.ops.report.verdict import verdict_on
+from orchestrator.telemetry.saved_run import SavedRun
+from tests.support.saved_runs import HOUR, created, destroyed, ended, event, finished, started, write_run
+
+TWO_POOLS = {"environments": [{"name": "small_one", "pool": {"size": 2}}, {"name": "large", "pool": {"size": 50}}]}
+
+
+def step(number, stage, seconds=10, **metrics):
+    return {"training_step": number, f"limited_by/{stage}": 1, "time/total": seconds, **metrics}
+
+
+def facts_of(folder, *events, **files):
+    return read_facts(SavedRun(write_run(folder, started(), *events, **files)), Pricing())
+
+
+@pytest.mark.parametrize(
+    ("stage", "events", "metrics", "setting", "words"),
+    [
+        ("pool_size", [], {}, "pool.size", "from 64 towards 128"),
+        ("creates", [created("a", waited=9), event("service_full")], {}, "pool.size", "lower pool.size"),
+        ("creates", [created("a", seconds=1, waited=9)], {}, "sandbox.creates_in_flight", "from 64"),
+        (
+            "creates",
+            [created("a", seconds=9, waited=1), event("service_full")],
+            {},
+            "sandbox.image_prefix",
+            "takes 9 s",
+        ),
+        ("creates", [created("a"), event("create_failed")], {}, "sandbox.create_timeout", "doctor"),
+        ("commands", [], {}, "sandbox.cpus", "env.command_timeout"),
+        ("engines", [], {}, "engine.count", "from 1"),
+        ("staleness", [], {}, "grpo.max_staleness", "from 4"),
+        ("learner", [], {"time/training": 9, "time/weight_sync": 1}, "learner.count", "from 1"),
+        ("learner", [], {"time/training": 1, "time/weight_sync": 9}, "grpo.prompts_per_step", "the weights"),
+    ],
+)
+def test_each_limit_has_a_real_setting_as_its_remedy(tmp_path, stage, events, metrics, setting, words):
+    verdict = verdict_on(facts_of(tmp_path, *events, metrics=[step(1, stage, **metrics)]))
+    assert (verdict.limited_by, verdict.setting) == (stage, setting) and words in verdict.remedy
+    config = load_config()
+    for section, name in re.findall(r"\b([a-z]+)\.([a-z_]+)", verdict.remedy):
+        assert hasattr(getattr(config, section), name)
+
+
+def test_steps_count_by_their_length_without_evaluation_and_the_full_pool_is_named(tmp_path):
+    waits = {"pool/large/acquire_wait_s_mean": 9, "pool/small_one/acquire_wait_s_mean": 1}
+    rows = [step(1, "learner"), step(2, "learner", 1010, **{"time/eval": 1000}), step(3, "pool_size", 30, **waits)]
+    verdict = verdict_on(facts_of(tmp_path, finished(1), metrics=rows, settings=TWO_POOLS))
+    assert verdict.setting == "environments.large.pool.size" and "from 50" in verdict.remedy
+    assert "1 of 3 steps" in verdict.evidence
+    assert [finding.remedy for finding in verdict.findings] == ["Raise eval.every from 10."]
+
+
+def test_without_steps_the_episodes_say_what_they_waited_for(tmp_path):
+    episode = ended(stage_seconds={"commands": 1, "engines": 3})
+    verdict = verdict_on(facts_of(tmp_path, episode, finished(1)))
+    assert (verdict.setting, verdict.findings) == ("engine.count", []) and "75% for the engines" in verdict.evidence
+    assert "--think" in verdict_on(facts_of(tmp_path, episode | {"group_id": "load"})).remedy
+    assert verdict_on(facts_of(tmp_path)).limited_by is None
+
+
+def test_what_is_grave_comes_first(tmp_path):
+    events = [event("actors_requested", learners=1), created("a"), event("sandbox_died"), *[ended(reward=0)] * 5]
+    events += [ended(outcome="sandbox_lost"), ended(outcome="task_broken"), ended(outcome="breaker", reward=0)]
+    events += [event("stalled", phase="train"), event("run_ended", 2, ok=False, error="No engine is left.")]
+    row = step(1, "learner", **{"optim/grad_norm": float("nan"), "debug/vllm_vs_local_logprob_diff_mean": 1.4})
+    findings = verdict_on(facts_of(tmp_path, *events, metrics=[row])).findings
+    expected = ["No engine is left", "12.5% of rollouts were lost", "All 6 rewards are 0", "not finite at step 1"]
+    expected += ["train phase", "1 sandbox died", "mostly as breaker", "broken task", "leaked", "differ by 1.4"]
+    assert all(words in finding.what for words, finding in zip(expected, findings, strict=True))
+    assert [finding.grave for finding in findings] == [True] * 4 + [False] * 6
+
+
+def test_plots_leave_out_the_pause_between_attempts_and_end_at_the_runs_cost(tmp_path):
+    small, large = {"worker": "small-one-0"}, {"worker": "large-3"}
+    first = [created("a", **small), created("b", HOUR / 2, **small), destroyed("a", HOUR, HOUR)]
+    second = [started(99 * HOUR), created("c", 99 * HOUR, **large), destroyed("c", 100 * HOUR, HOUR)]
+    facts = facts_of(tmp_path, *first, *second, finished(100 * HOUR), settings=TWO_POOLS)
+    charts = {chart.title: chart for chart in charts_of(facts.run, facts.history, [], facts.timeline)["run"]}
+    alive, size = charts["Pool saturation: small_one"].series
+    assert [count for _, count in alive.points] == [1] * 30 + [2] * 30 + [0] * 60
+    assert size.points == [(0, 2), (2 * HOUR, 2)] and charts["Failures"].resumes == [HOUR]
+    spent, leaked = charts["Cost so far"].series
+    assert (spent.points[-1][1], leaked.points[-1][1], facts.cost.usd) == approx((5.5, 0.5, 5.5))
