@@ -49,6 +49,8 @@ class Shell:
     def __init__(self, name: str, factory: str, arguments: tuple[Any, ...]) -> None:
         # Read when torch loads. Threads that spin while they wait stall each other whenever a sandbox takes a core.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # Each step on a CPU allocates its gradients anew. Huge pages spare it most of the page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         self._name = name
         self._build: Callable[[], Any] = lambda: pkgutil.resolve_name(factory)(*arguments)
         self._part: Any = None

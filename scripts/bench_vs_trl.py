@@ -32,12 +32,12 @@ from orchestrator.config import load_config
 from orchestrator.plan import plan_training
 from orchestrator.telemetry.journal import read_lines
 
-TARGET, MIN_STEPS, MAX_STEPS = 0.6, 4, 20
+TARGET, MIN_STEPS, MAX_STEPS = 0.6, 6, 16
 PLAN = plan_training(load_config("quickstart"))
 CONFIG = PLAN.config
 BATCH = CONFIG.grpo.prompts_per_step * CONFIG.grpo.samples_per_prompt
 # Active sampling would give sandloop more episodes a step than TRL gets.
-OURS = {"grpo.active_sampling": "false", "eval.every": "0", "checkpoint.enabled": "false", "run.export_every": "1"}
+OURS = {"grpo.active_sampling": "false", "eval.every": "0", "checkpoint.enabled": "false"}
 _LEAN = {"gradient_checkpointing": False, "pad_to_multiple_of": None}
 _PAGED = {"page_size": 16, "num_blocks": 2048, "max_batch_tokens": 512}
 _BATCHING = _LEAN | {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _PAGED}
@@ -55,9 +55,9 @@ FASTEST = "batching-by-8"
 class Step:
     since_start: float
     """When its weights had been saved."""
-    seconds: float
-    """Without the saving."""
     model: Path
+    seconds: float | None = None
+    """Without the saving."""
 
 
 def say(text: str) -> None:
@@ -124,15 +124,25 @@ async def held_out_reward(model: Path) -> float:
     return statistics.fmean(await rewards(tasks, Tokenizer.from_str(vocabulary.tokenizer_json).decode_batch(replies)))
 
 
-def sandloop_steps(folder: Path, seed: int) -> Iterator[Step]:
-    settings = OURS | {"run.dir": str(folder), "run.seed": str(seed), "run.steps": str(MAX_STEPS)}
+def run_sandloop(folder: Path, seed: int, steps: int, export_every: int) -> None:
+    settings = OURS | {"run.dir": folder, "run.seed": seed, "run.steps": steps, "run.export_every": export_every}
     command = [str(Path(sys.executable).with_name("sandloop")), "train", "quickstart"]
-    began = time.time()
     subprocess.run([*command, *(f"--{key}={value}" for key, value in settings.items())], check=True, stdout=sys.stderr)
-    exports = [event for event in read_lines(folder / "events.jsonl") if event["event"] == "model_exported"]
-    for before, export in zip([{"time": began}, *exports], exports, strict=False):
-        # Sampling goes on during the saving, so that is not taken off here.
-        yield Step(export["time"] - began, export["time"] - before["time"], Path(export["path"]))
+
+
+def sandloop_steps(folder: Path, seed: int) -> Iterator[Step]:
+    began = time.time()
+    run_sandloop(folder, seed, MAX_STEPS, export_every=1)
+    for event in read_lines(folder / "events.jsonl"):
+        if event["event"] == "model_exported":
+            yield Step(event["time"] - began, Path(event["path"]))
+
+
+def sandloop_step_seconds(folder: Path, seed: int, steps: int) -> list[float]:
+    """From a run that saves nothing: sampling goes on during a save, so its time could not be taken off."""
+    # The last steps of a run are short, as they have nothing left to sample.
+    run_sandloop(folder, seed, steps + CONFIG.grpo.async_steps + 1, export_every=0)
+    return [row["time/total"] for row in read_lines(folder / "metrics.jsonl") if 0 < row["training_step"] <= steps]
 
 
 def trl_steps(folder: Path, seed: int, settings: str) -> Iterator[Step]:
@@ -143,7 +153,7 @@ def trl_steps(folder: Path, seed: int, settings: str) -> Iterator[Step]:
         try:
             for line in process.stdout:
                 spent += time.time() - began
-                yield Step(spent, float(line), folder)
+                yield Step(spent, folder, float(line))
                 began = time.time()
                 print(file=process.stdin, flush=True)
             if process.wait():
@@ -191,22 +201,17 @@ def be_trl(folder: str, seed: int, settings: str) -> None:
     trainer.train()
 
 
-def race(name: str, steps: Iterator[Step]) -> dict[str, object]:
-    taken, scores = [], []
+def race(name: str, steps: Iterator[Step], at_least: int = 0) -> tuple[list[Step], dict[str, object]]:
+    taken, scores, reached = [], [], None
     for step in steps:
         taken.append(step)
-        if not scores or scores[-1] < TARGET:
+        if reached is None:
             scores.append(asyncio.run(held_out_reward(step.model)))
             say(f"{name}, step {len(taken)}: {step.since_start:.0f} s from the start, held-out reward {scores[-1]:.2f}")
-        # Later steps are cheaper for sandloop, whose replies grow alike. So only those up to the target count.
-        if scores[-1] >= TARGET and len(taken) >= MIN_STEPS:
+            reached = step.since_start if scores[-1] >= TARGET else None
+        if reached and len(taken) >= at_least:
             break
-    return {
-        # The first step holds the start.
-        "step_s": statistics.fmean(step.seconds for step in taken[1:]),
-        "time_to_reward_s": taken[len(scores) - 1].since_start if scores[-1] >= TARGET else None,
-        "held_out_rewards": scores,
-    }
+    return taken, {"time_to_reward_s": reached, "held_out_rewards": scores}
 
 
 def survey(folder: Path, seed: int) -> dict[str, float]:
@@ -235,9 +240,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tried = survey(Path(folder, "trl"), arguments.seed) if arguments.trl == "survey" else {}
         settings = min(tried, key=tried.get, default=arguments.trl)
-        ours = race("sandloop", sandloop_steps(Path(folder, "sandloop"), arguments.seed))
         with contextlib.closing(trl_steps(Path(folder, "trl"), arguments.seed, settings)) as steps:
-            theirs = race("TRL", steps) | {"settings": settings, "survey": tried}
+            taken, theirs = race("TRL", steps, MIN_STEPS)
+        _, ours = race("sandloop", sandloop_steps(Path(folder, "saving"), arguments.seed))
+        # The same steps for both, since later ones are cheaper for sandloop. The first holds the warm-up.
+        seconds = sandloop_step_seconds(Path(folder, "timing"), arguments.seed, len(taken))
+    ours |= {"step_s": statistics.fmean(seconds[1:])}
+    theirs |= {"step_s": statistics.fmean(step.seconds for step in taken[1:]), "settings": settings, "survey": tried}
     times = theirs["time_to_reward_s"], ours["time_to_reward_s"]
     result = {
         "step_speedup": theirs["step_s"] / ours["step_s"],

@@ -10,6 +10,7 @@ import torch
 from tokenizers import Tokenizer
 
 from actors.engines.batcher import Batcher, Job
+from actors.engines.cpu_linear import use_onednn
 from actors.engines.draft import Draft
 from actors.engines.protocol import Completion, Request, Vocabulary
 from actors.engines.pulse import Pulse
@@ -54,6 +55,8 @@ class TransformersEngine:
         torch.nn.Module.to(self._model, spec.hardware.device)
         if spec.model.fp32_head:
             self._model.set_output_embeddings(Float32Head(self._model.get_output_embeddings()))
+        if spec.hardware.device == "cpu":
+            use_onednn(self._model)
         self._batcher = Batcher(self._model, spec.settings.cache, spec.settings.max_requests)
         longest = min(spec.max_tokens, self._vocabulary.context_length)
         if self._batcher.capacity < longest:

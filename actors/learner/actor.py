@@ -98,11 +98,11 @@ class Learner:
         self._scratch = Path(tempfile.mkdtemp(prefix="sandloop-learner-"))
         return self._scratch
 
-    async def export(self) -> list[str]:
-        """Export to this node's disk, and return the files' names. The driver may be on another node."""
-        folder = self._new_scratch()
+    async def export(self, destination: Path) -> list[str]:
+        """Returns the files that are left to fetch, because this node does not see the driver's `destination`."""
+        folder = destination if (shared := destination.is_dir()) else self._new_scratch()
         await self._on_thread(lambda: self._trainer.export(str(folder)))
-        return shipping.files_in(folder)
+        return [] if shared else shipping.files_in(folder)
 
     async def save(self, destination: Path) -> tuple[dict[str, shipping.Fingerprint], bool]:
         """Returns this rank's files, and whether they are already at the driver's `destination`."""

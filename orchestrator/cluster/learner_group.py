@@ -81,8 +81,11 @@ class LearnerGroup:
         shutil.rmtree(partial, ignore_errors=True)
         async with self.one_at_a_time:
             try:
-                names = await self._on_all(lambda actor: actor.call(Learner.export))
+                partial.mkdir(parents=True)
+                names = await self._on_all(lambda actor: actor.call(Learner.export, partial.absolute()))
                 await self._on_all(lambda actor: _fetch(actor, names[self.actors.index(actor)], partial))
+                for name in shipping.files_in(partial):
+                    await asyncio.to_thread(shipping.flush, partial / name)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)

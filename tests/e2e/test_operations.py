@@ -16,7 +16,7 @@ from tests.support.tasks import GRADE_ANSWER, SUBMIT, fenced, write_files
 
 BACKEND = {"sandbox.backend": "tests.support.ledger:Bookkeeper", "sandbox.usd_per_hour": 3}
 # Only a learner with a certain device or setting reports these.
-OPTIONAL_METRICS = {"lr", "debug/weight_sync_drift", "learner/tokens_per_s", "learner/mfu"}
+OPTIONAL_METRICS = {"debug/weight_sync_drift", "learner/mfu"}
 
 
 def read(command, run):
