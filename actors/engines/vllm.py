@@ -137,13 +137,14 @@ class VllmEngine:
                     await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(details))
                 elif stage == "start":
                     await self._pause()
+                    await self._llm.collective_rpc(WeightLoader.watch_broadcast.__name__)
                     await self._llm.start_weight_update()
                 elif stage == "receive":
                     names = [self._vllm_name(name) for name in details["names"]]
                     await self._llm.update_weights(WeightTransferUpdateRequest(details | {"names": names}))
                 else:
                     await self._llm.finish_weight_update()
-                    await self._llm.collective_rpc(WeightLoader.pack_tied_head.__name__)
+                    await self._llm.collective_rpc(WeightLoader.end_broadcast.__name__)
                     await self._resume(details["version"])
         except TimeoutError:
             raise EngineLostError(f"the broadcast's {stage} stage took over {timeout:g} s") from None

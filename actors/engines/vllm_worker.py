@@ -25,6 +25,25 @@ class WeightLoader:
             log.removeHandler(strict)
         self.pack_tied_head()
 
+    def watch_broadcast(self: Any) -> None:
+        """vLLM's receiver does not notice a weight that never came."""
+        model = self.model_runner.get_model()
+        load, self.weights_awaited = model.load_weights, {name for name, _ in model.named_parameters()}
+
+        def load_and_note(weights: Any) -> Any:
+            loaded = load(weights)
+            # Some models do not say what they loaded.
+            self.weights_awaited -= self.weights_awaited if loaded is None else loaded
+            return loaded
+
+        model.load_weights = load_and_note
+
+    def end_broadcast(self: Any) -> None:
+        del self.model_runner.get_model().load_weights
+        if self.weights_awaited and self.model_config.quantization is None:
+            raise RuntimeError(f"The broadcast left these weights as they were: {sorted(self.weights_awaited)}")
+        self.pack_tied_head()
+
     def pack_tied_head(self: Any) -> None:
         """On a CPU the output head computes with a packed copy. If it is tied, an update does not pack it again."""
         if self.device.type == "cpu" and self.model_config.hf_text_config.tie_word_embeddings:

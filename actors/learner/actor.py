@@ -73,14 +73,14 @@ class Learner:
 
         return await self._on_thread(publish)
 
-    async def broadcast_weights(self, order: Broadcast) -> str | None:
-        """Rank 0 returns why it failed, if it did. The ranks are then still in step."""
+    async def broadcast_weights(self, order: Broadcast) -> dict[int, str]:
+        """Rank 0 returns the engines that failed, with the reasons. The ranks are still in step."""
         loop = asyncio.get_running_loop()
 
-        def broadcast() -> str | None:
+        def broadcast() -> dict[int, str]:
             if self._rank:
                 deque(self._weights_to_send(), maxlen=0)
-                return None
+                return {}
             from actors.learner.broadcast import Broadcaster
 
             self._sender = self._sender or Broadcaster(self._trainer.shapes, ray.util.get_node_ip_address(), loop)

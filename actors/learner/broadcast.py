@@ -37,6 +37,7 @@ class _Engines:
     def __init__(self, order: Broadcast, loop: asyncio.AbstractEventLoop, abort: Callable[[], None]) -> None:
         self.order, self._loop, self._abort = order, loop, abort
         self.failure: str | None = None
+        self.unfinished: dict[int, str] = {}
 
     def _on_all(self, call: Callable[[int, Receiver], Awaitable[None]]) -> None:
         async def on_one(place: int, number: int) -> None:
@@ -67,7 +68,15 @@ class _Engines:
         self._on_all(lambda _, engine: engine("receive", update_info))
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        self._on_all(lambda _, engine: engine("finish", {"version": self.order.version}))
+        """Nobody waits for anybody here, so an engine that fails costs only itself."""
+
+        async def finish(place: int, engine: Receiver) -> None:
+            try:
+                await engine("finish", {"version": self.order.version})
+            except Exception as error:
+                self.unfinished[list(self.order.receivers)[place]] = str(error)
+
+        self._on_all(finish)
 
 
 class Broadcaster:
@@ -79,9 +88,12 @@ class Broadcaster:
         self._source, self._host, self._loop = _Source(shapes), host, loop
         self._sender: Any = None
         self._members: tuple[int, ...] = ()
+        if torch.cuda.is_available():
+            # Unless it has seen a stream set, vLLM moves this thread, and so the training, to a new one.
+            torch.cuda.set_stream(torch.cuda.current_stream())
 
-    def send(self, weights: Weights, order: Broadcast) -> str | None:
-        """Returns why it failed, if it did. Then any of the engines may hold half of the weights."""
+    def send(self, weights: Weights, order: Broadcast) -> dict[int, str]:
+        """Returns the engines that may not have all the weights, each with the reason."""
         engines, self._source.weights = _Engines(order, self._loop, self._abort), weights
         try:
             if tuple(order.receivers) != self._members:
@@ -90,12 +102,13 @@ class Broadcaster:
             self._sender.send_weights()
         except Exception as error:
             self._abort()
-            return engines.failure or f"the learner failed: {error!r}"
+            why = engines.failure or f"the learner failed: {error!r}"
+            return dict.fromkeys(order.receivers, f"the broadcast of the weights broke off, as {why}")
         finally:
             # The other ranks gather every weight whatever happens, and wait for this one.
             for _ in weights:
                 pass
-        return None
+        return engines.unfinished
 
     def _form_group(self, engines: _Engines) -> None:
         self._abort()

@@ -101,6 +101,9 @@ class Zero:
 
     def gathered(self, weights: Iterable[Weight]) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors, valid until the next step. ZeRO-3 gathers one at a time."""
+        if self._stage == 3:
+            # After a pass with no backward half, weights fetched for that are in flight, and cannot be gathered.
+            self.engine.optimizer.empty_partition_cache()
         for weight in weights:
             with self._deepspeed.zero.GatheredParameters(weight.parts, enabled=self._stage == 3):
                 tensor = weight.merged()

@@ -24,7 +24,7 @@ from actors.worker.supplier import Emit, SandboxSupplier
 from orchestrator.cluster.engine_group import EngineGroup
 from orchestrator.cluster.learner_group import LearnerGroup
 from orchestrator.cluster.placement import MODEL_CPUS, Placement
-from orchestrator.cluster.ray_session import has_gpus, wait_for_room
+from orchestrator.cluster.ray_session import most_gpus_of_a_node, wait_for_room
 from orchestrator.cluster.weight_sync import WeightSync
 from orchestrator.config import Config
 from orchestrator.plan import Plan, needs_router
@@ -97,7 +97,7 @@ async def _spawn(config: Config, training: bool, folder: RunFolder, stack: Async
 async def _spawn_models(
     config: Config, training: bool, emit: Emit, stack: AsyncExitStack
 ) -> tuple[EngineGroup, LearnerGroup | None]:
-    on_gpus = config.run.device == "cuda" or (config.run.device == "auto" and has_gpus())
+    on_gpus = config.run.device == "cuda" or (config.run.device == "auto" and most_gpus_of_a_node() > 0)
     engine, learner_count = config.engine.resolved(on_gpus, training), config.learner.count * training
     placement = Placement(config.learner if training else None, engine, on_gpus)
     workers = sum(part.pool.worker_count for part in config.parts().values())
@@ -113,6 +113,8 @@ async def _spawn_models(
     # On-policy, engines and learners take turns, so each side may use every core.
     model_engines = engine.count * engine.has_model
     at_once = model_engines + learner_count if config.grpo.async_steps else max(model_engines, learner_count)
+    if on_gpus:
+        at_once = min(at_once, most_gpus_of_a_node() * (1 + engine.share_gpu))
     hardware = Hardware("cuda" if on_gpus else "cpu", sharing=max(at_once, 1))
     rollout, run = config.rollout, config.run
     engine_spec = EngineSpec(engine, config.model, hardware, rollout.max_tokens, rollout.temperature)

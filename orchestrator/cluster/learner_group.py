@@ -64,8 +64,8 @@ class LearnerGroup:
     async def publish_weights(self) -> list[Any]:
         return (await self._on_all(lambda actor: actor.call(Learner.publish_weights)))[0]
 
-    async def broadcast_weights(self, order: Broadcast, timeout: float) -> str | None:
-        """Returns why it failed, if the learners can go on."""
+    async def broadcast_weights(self, order: Broadcast, timeout: float) -> dict[int, str]:
+        """Returns the engines that failed, with the reasons."""
         try:
             async with asyncio.timeout(timeout):
                 return (await self._on_all(lambda actor: actor.call(Learner.broadcast_weights, order)))[0]

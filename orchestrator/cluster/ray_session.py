@@ -87,8 +87,8 @@ async def wait_for_head(patience: float) -> None:
             return
 
 
-def has_gpus() -> bool:
-    return bool(ray.cluster_resources().get("GPU", 0))
+def most_gpus_of_a_node() -> int:
+    return max((int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]), default=0)
 
 
 async def wait_for_room(needed: Mapping[str, float], why: str, patience: float) -> None:

@@ -95,9 +95,7 @@ class WeightSync:
             for number in sorted(alive)
         }
         order = Broadcast(receivers, self._settings.tensor_parallel, version)
-        if receivers and (why := await self._learners.broadcast_weights(order, timeout + _LEARNERS_GRACE)):
-            return dead | dict.fromkeys(receivers, f"the broadcast of the weights broke off, as {why}")
-        return dead
+        return dead | (await self._learners.broadcast_weights(order, timeout + _LEARNERS_GRACE) if receivers else {})
 
     async def _drifts(self, engines: Engines, version: int) -> tuple[dict[int, float], dict[int, str]]:
         """Each engine draws one token after each prefix of the probe, which takes it and the learners one pass."""

@@ -23,7 +23,7 @@ def need(gpus, *modules):
     if torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} GPUs")
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
-        pytest.skip(f"{missing[0]} is not installed (pip install '.[gpu]')")
+        pytest.fail(f"{missing[0]} is not installed (pip install '.[gpu]')")
 
 
 def save(folder, architecture):
@@ -91,9 +91,13 @@ def test_a_64k_tree_with_qwen3_5s_heads_runs_on_fused_attention_in_little_memory
     assert torch.cuda.max_memory_allocated() < 3 << 30
     query, key, value = (part.detach().float() for part in parts)
     for branch in branches:
-        rows = torch.tensor(branch.slots, device=DEVICE)
-        expected = (query[rows[-1]] @ key[rows, 0].T / 16).softmax(-1) @ value[rows, 0]
-        assert (output[rows[-1]] - expected).abs().max() < 0.01
+        for end in len(branch.slots) - np.array([branch.new - 2, branch.new // 2, 0]):
+            rows = torch.tensor(branch.slots[:end], device=DEVICE)
+            one = query[rows[-1]].clone().requires_grad_()
+            expected = (one @ key[rows, 0].T / 16).softmax(-1) @ value[rows, 0]
+            expected.sum().backward()
+            assert (output[rows[-1]] - expected).norm() < 0.05 * expected.norm()
+            assert (parts[0].grad[rows[-1]] - one.grad).norm() < 0.1 * one.grad.norm()
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5"])
@@ -119,3 +123,13 @@ def test_vllm_follows_the_learner_through_a_run(tmp_path, architecture, gpus, se
     steps = [row for row in run.metrics if row["training_step"]]
     assert len(steps) == 3 and all(row["optim/grad_norm"] > 0 for row in steps)
     assert all(row["debug/vllm_vs_local_logprob_diff_mean"] < 0.1 > row["debug/weight_sync_drift"] for row in steps)
+
+
+def test_the_learner_outlasts_an_engine_that_dies_in_a_broadcast(tmp_path):
+    need(2, "vllm")
+    settings = {"run.device": DEVICE, "run.steps": 3, "model.name": save(tmp_path / "model", "qwen3"), "eval.every": 0}
+    settings |= {"env.kind": "tests.support.plugins:even_bytes", "engine.kind": "vllm", "engine.timeout": 120}
+    settings |= {"engine.options": {"worker_cls": "tests.gpu.dying.Worker"}}
+    (fuse := tmp_path / "fuse").touch()
+    run = Run(tmp_path, "train", "quickstart", settings=settings, env={"WIRE_FUSE": str(fuse)}).finish()
+    assert not fuse.exists() and len(run.events("engine_replaced")) == len(run.events("run_started")) == 1

@@ -4,9 +4,11 @@ import multiprocessing
 import os
 import socket
 import traceback
+from functools import partial
 
 import torch
 
+from actors.learner import zero
 from actors.learner.ranks import join_ranks
 from actors.learner.trainer import Trainer
 
@@ -35,10 +37,19 @@ def weights_of(trainer):
     return {name: weight.float().cpu().numpy().copy() for name, weight in trainer.weights()}
 
 
+def _as_for_a_large_model(config_of, *arguments, **keywords):
+    """Left alone, ZeRO-3 would keep every weight of a tiny model whole, and never release or prefetch one."""
+    config = config_of(*arguments, **keywords)
+    limits = {"param_persistence_threshold": 200, "max_reuse_distance": 0, "prefetch_bucket_size": 50_000}
+    config["zero_optimization"] |= {f"stage3_{name}": value for name, value in limits.items()}
+    return config
+
+
 def _serve(pipe, rank, count, device, port, listener):
     if device == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[rank] if visible else str(rank)
+    zero.deepspeed_config = partial(_as_for_a_large_model, zero.deepspeed_config)
     join_ranks(rank, count, device, "127.0.0.1", port, listener and listener.detach())
     while True:
         function, arguments = pipe.recv()

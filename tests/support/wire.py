@@ -49,6 +49,12 @@ def install(*_):
     torch.accelerator.current_device_index, torch.accelerator.synchronize = lambda: 0, lambda *_: None
 
 
+def leave_out_the_last_norm(learner):
+    source, weights = learner._sender._source, learner._weights_to_send
+    source._metadata = [one for one in source._metadata if one.name != "model.norm.weight"]
+    learner._weights_to_send = lambda: (one for one in weights() if one[0] != "model.norm.weight")
+
+
 class Worker(CPUWorker):
     def load_model(self, *arguments, **keywords):
         super().load_model(*arguments, **keywords)

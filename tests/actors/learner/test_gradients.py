@@ -263,6 +263,21 @@ def test_bfloat16_follows_the_float32_gradient(ranks, model_of, stage):
     assert torch.cosine_similarity(*moves, dim=0) > 0.95
 
 
+def _as_in_a_run(spec, batch):
+    trainer, tokens = Trainer(spec), np.arange(8, dtype=np.int32)
+    for _ in range(3):
+        trainer.step(batch)
+        sent = weights_of(trainer)
+        trainer.score(tokens, np.arange(8), tokens)
+    return sent, weights_of(trainer)
+
+
+def test_sharded_weights_can_be_exported_after_the_syncs_check(ranks, model_of):
+    spec = spec_of(name := model_of("qwen3_5_text"), count=2, zero_stage=3, learning_rate=1e-3)
+    sent, exported = ranks(2).run(_as_in_a_run, spec, batch_of(name, "awkward"))
+    assert all(np.array_equal(sent[key], exported[key]) for key in sent)
+
+
 def _score(spec, tokens, sources):
     return Trainer(spec).score(tokens, sources, tokens[sources + 1])
 

@@ -9,7 +9,15 @@ from tests.support.learning import awkward_batch
 from tests.support.models import plain_model, save_tiny_model, save_tiny_multimodal_model, with_torchvision
 from tests.support.syncing import synced
 
+BROADCASTING = {"kind": "vllm", "weight_sync": "nccl", "options": {"worker_cls": "tests.support.wire.Worker"}}
 needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vllm is not installed")
+
+
+def in_first_learner(run, name):
+    def call(shell):
+        pkgutil.resolve_name(f"tests.support.wire:{name}")(shell._part)
+
+    return run.learners.actors[0]._actor.__ray_call__.remote(call)
 
 
 async def test_an_engine_that_misses_one_weight_stops_the_run_with_the_cause(ray_cluster, tmp_path):
@@ -28,11 +36,10 @@ async def test_an_engine_that_misses_one_weight_stops_the_run_with_the_cause(ray
 @needs_vllm
 async def test_vllms_own_broadcast_carries_sharded_weights_and_outlasts_an_engines_death(ray_cluster, tmp_path):
     name, fuse = save_tiny_model(tmp_path / "model", "qwen3"), tmp_path / "fuse"
-    engine = {"kind": "vllm", "count": 2, "weight_sync": "nccl", "options": {"worker_cls": "tests.support.wire.Worker"}}
+    engine = BROADCASTING | {"count": 2}
     batches = [awkward_batch(plain_model(name), step) for step in (1, 2, 3)]
     async with synced(name, engine, {"count": 2, "zero_stage": 3, "lora_rank": 8}, env={"WIRE_FUSE": str(fuse)}) as run:
-        install = lambda _: pkgutil.resolve_name("tests.support.wire:install")()  # noqa: E731
-        await run.learners.actors[0]._actor.__ray_call__.remote(install)
+        await in_first_learner(run, "install")
         await run.learners.step(batches[0])
         delivery = await run.engines.sync()
         assert (delivery.version, delivery.failed) == (1, {}) and delivery.drift < 1e-3
@@ -49,15 +56,20 @@ async def test_vllms_own_broadcast_carries_sharded_weights_and_outlasts_an_engin
         delivery = await run.engines.sync()
         assert (delivery.version, delivery.failed) == (3, {}) and delivery.drift < 1e-3
 
+        # Even while the engine's old copy is still the right one.
+        await in_first_learner(run, "leave_out_the_last_norm")
+        failed = (await run.engines.send_weights(dict(run.engines._live))).failed
+        assert len(failed) == 2 and all("as they were: ['model.norm.weight']" in why for why in failed.values())
+
 
 @pytest.mark.slow
 @needs_vllm
 async def test_qwen3_5_as_it_is_published_trains_without_its_vision_half(ray_cluster, tmp_path):
     name = save_tiny_multimodal_model(tmp_path / "model")
     learner = {"count": 2, "zero_stage": 3, "sequence_parallel": 2, "gradient_checkpointing": True}
-    async with synced(
-        name, {"kind": "vllm"}, learner, dtype="bfloat16", env={"PYTHONPATH": with_torchvision(tmp_path)}
-    ) as run:
+    env = {"PYTHONPATH": with_torchvision(tmp_path), "WIRE_FUSE": str(tmp_path / "fuse")}
+    async with synced(name, BROADCASTING, learner, dtype="bfloat16", env=env) as run:
+        await in_first_learner(run, "install")
         before = (await run.engines.sync()).drift
         await run.learners.step(awkward_batch(plain_model(name), 1))
         delivery = await run.engines.sync()
