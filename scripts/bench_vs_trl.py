@@ -32,9 +32,9 @@ from orchestrator.config import load_config
 from orchestrator.plan import plan_training
 from orchestrator.telemetry.journal import read_lines
 
-TARGET, MIN_STEPS, MAX_STEPS = 0.6, 6, 16
 PLAN = plan_training(load_config("quickstart"))
 CONFIG = PLAN.config
+TARGET, MIN_STEPS, MAX_STEPS = 0.6, 6, CONFIG.run.steps
 BATCH = CONFIG.grpo.prompts_per_step * CONFIG.grpo.samples_per_prompt
 # Active sampling would give sandloop more episodes a step than TRL gets.
 OURS = {"grpo.active_sampling": "false", "eval.every": "0", "checkpoint.enabled": "false"}
@@ -247,10 +247,12 @@ def main() -> None:
         seconds = sandloop_step_seconds(Path(folder, "timing"), arguments.seed, len(taken))
     ours |= {"step_s": statistics.fmean(seconds[1:])}
     theirs |= {"step_s": statistics.fmean(step.seconds for step in taken[1:]), "settings": settings, "survey": tried}
-    times = theirs["time_to_reward_s"], ours["time_to_reward_s"]
+    times = theirs["time_to_reward_s"] or taken[-1].since_start, ours["time_to_reward_s"]
     result = {
         "step_speedup": theirs["step_s"] / ours["step_s"],
         "time_to_reward_speedup": times[0] / times[1] if all(times) else None,
+        # If TRL never got there, it needs at least as long as it ran.
+        "time_to_reward_is_a_lower_bound": theirs["time_to_reward_s"] is None,
         "sandloop": ours,
         "trl": theirs,
     }
