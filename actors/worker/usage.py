@@ -5,6 +5,9 @@ from contextlib import contextmanager
 
 from actors.errors import SandboxLostError
 
+# What a backend says when it knows. A sandbox that is lost in any other way may run on, and be billed.
+_GONE = "the sandbox is gone"
+
 
 class Usage:
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -25,8 +28,8 @@ class Usage:
         try:
             yield
             self.seen_alive()
-        except SandboxLostError:
-            if self._died is None:
+        except SandboxLostError as error:
+            if self._died is None and str(error) == _GONE:
                 # Only a call shows a death, which is as likely early as late in the time since the last answer.
                 self._died = (self._seen + self._clock()) / 2
             raise

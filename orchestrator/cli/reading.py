@@ -27,7 +27,7 @@ def add_commands(command: NewCommand) -> None:
         sub.add_argument("--pricing", choices=("on-demand", "spot"), help="list prices, in place of the run's own")
         sub.epilog = f"For a flat price, pass --{_PRICE} with what one sandbox costs."
     cost.add_argument("--cluster-usd-per-hour", metavar="USD", help="a flat price for all the sandboxes' nodes")
-    report.add_argument("--output", metavar="FILE", help="where to write it (default: RUN/report.html)")
+    report.add_argument("--output", metavar="FILE", help="where to write it (RUN/report.html, or selection.html)")
     report.add_argument("--step", type=int, metavar="N", help="only the episodes of this step")
     report.add_argument("--task", metavar="ID", help="only those of this task")
     report.add_argument("--outcome", metavar="NAME", help="only those with this outcome")
@@ -98,10 +98,13 @@ def _report(arguments: Namespace, overrides: Overrides) -> Result:
     from orchestrator.telemetry.saved_run import SavedRun
 
     run, pricing = SavedRun(arguments.run), _pricing(arguments, overrides)
-    output = Path(arguments.output).expanduser() if arguments.output else run.path / "report.html"
+    choice = Choice(**{flag.name: getattr(arguments, flag.name) for flag in fields(Choice)})
+    usual = run.path / ("selection.html" if choice.filters else "report.html")
+    output = Path(arguments.output).expanduser() if arguments.output else usual
     if output.is_dir() or (output.exists() and not output.is_file()):
         raise BadInputError(f"--output: {output} is not a plain file. Name the file to write.")
-    choice = Choice(**{flag.name: getattr(arguments, flag.name) for flag in fields(Choice)})
+    if output.exists() and output.resolve().suffix.lower() != ".html":
+        raise BadInputError(f"--output: {output} exists and is no .html file, so it is not replaced. Name another.")
     report = write_report(run, output, pricing, choice, Limits())
     verdict = report.verdict
     lines = [f"{verdict.headline} {verdict.remedy}".strip(), verdict.evidence]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from orchestrator.cli.result import listed
 from orchestrator.ops.cost import PARTS, Cost
-from orchestrator.ops.failures import CLASSES, FATAL, Culprit, Failures
+from orchestrator.ops.failures import CLASSES, FATAL, HOSTS_ARE_WORKERS, Culprit, Failures
 from orchestrator.ops.figures import counted, dollars, duration, hours, share
 from orchestrator.telemetry.progress import printable
 
@@ -99,5 +99,6 @@ def failures_text(runs: Sequence[Failures]) -> str:
         lines += _culprits(f"Worst tasks{where}", "rollouts", run.worst_tasks)
         lines += _culprits(f"Worst images{where}", "rollouts", run.worst_images)
         lines += _culprits(f"Worst hosts{where}", "sandboxes", run.worst_hosts)
+        lines += [HOSTS_ARE_WORKERS] * bool(run.worst_hosts and run.hosts_are_workers)
         lines += _unreadable(run.run_dir, run.unreadable_lines)
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""`sandloop cost`: sandbox-hours and dollars from the journal, by the same rules as the budget."""
+"""`sandloop cost`: sandbox-hours and dollars from the journal."""
 
 import shlex
 from collections import defaultdict
@@ -18,7 +18,7 @@ from orchestrator.telemetry.saved_run import ATTEMPT_OVER, Handlers, History, Sa
 PARTS = {
     "used": "a command, a transfer or the grader was running",
     "idle": "starting, or waiting for the model",
-    "leaked": "without an owner, until swept or, at most, until its lease ended",
+    "leaked": "without an owner, until swept or, if the service honours it, its lease ended",
     "unsplit": "used or idle: it is still running, or its worker never said",
 }
 _SELLERS = {"opensandbox": "GKE Autopilot", "modal": "Modal"}
@@ -61,12 +61,21 @@ class Cost:
     leaked_sandboxes: int
     maybe_still_running: int
     """Leaked sandboxes whose lease has not ended yet."""
+    unswept: int
+    """Leaked sandboxes that no recorded sweep destroyed. Each is taken to end with its lease."""
     strays: int
     """Swept sandboxes whose creation is not in the journal. Their age is not known, so they are not counted."""
     prices: list[str]
     price_is_a_guess: bool
     warnings: list[str]
     unreadable_lines: int
+
+
+def janitor_advice(run: SavedRun) -> str:
+    return (
+        f"`sandloop janitor --run {shlex.quote(str(run.path))} --dry-run` lists the run's sandboxes. Without that flag "
+        "it destroys them all, so first be sure that the run is not live anywhere."
+    )
 
 
 class CostReader:
@@ -92,7 +101,10 @@ class CostReader:
         self._observe(event)
 
     def _over(self, event: Event) -> None:
-        self._spending.abandon_all(event["time"])
+        if event["maybe_live"]:
+            self._spending.end_held(event["time"])
+        else:
+            self._spending.abandon_all(event["time"])
 
     def _price(self, created: Event) -> Price:
         flags, recorded = self._pricing, created.get("usd_per_hour")
@@ -114,6 +126,8 @@ class CostReader:
     def _add(self, life: Life) -> None:
         if (price := self._prices.get(shape := tuple(map(life.created.get, _SHAPE)))) is None:
             price = self._prices[shape] = self._price(life.created)
+        if life.dead:
+            life.released = life.ended = max(life.ended - life.dead, life.began)
         held, rate = life.released - life.began, price.usd_per_hour
         if life.busy is None:
             self._charge("unsplit", held, rate)
@@ -135,7 +149,8 @@ class CostReader:
 
     def result(self, history: History) -> Cost:
         now = history.read_at
-        loose = sum(life.released <= now < life.ended for life in self._spending.open.values())
+        unswept = [life.ended for life in self._spending.open.values() if life.released < life.ended]
+        loose, advice = sum(now < ended for ended in unswept), janitor_advice(self._run)
         self._spending.end_all(now)
         parts = {name: self._parts[name] for name in PARTS}
         hours, usd = sum(one.sandbox_hours for one in parts.values()), sum(one.usd for one in parts.values())
@@ -148,8 +163,10 @@ class CostReader:
                 one.usd = usd * one.sandbox_hours / hours if hours else 0.0
         warnings = {
             "THE PRICE IS A GUESS. Pass --sandbox.usd_per_hour with what one sandbox costs you.": guess,
-            f"{counted(loose, 'leaked sandbox')} may still be running. To be sure: sandloop janitor --run "
-            f"{shlex.quote(str(self._run.path))}": loose,
+            "The run's last event is recent, so it may be live elsewhere. Its sandboxes count until that event, and "
+            f"not as leaked. {advice}": history.attempts[-1].maybe_live,
+            f"No sweep is recorded for {counted(len(unswept), 'leaked sandbox')}, which may still be running. The "
+            f"figures assume that the service ends each with its lease. {advice}": unswept,
             f"Not counted: {counted(self._strays, 'stray sandbox')} of unknown age, which a sweep found.": self._strays,
         }
         return Cost(
@@ -164,6 +181,7 @@ class CostReader:
             starting_hours=self._starting / 3600,
             leaked_sandboxes=self._leaked,
             maybe_still_running=loose,
+            unswept=len(unswept),
             strays=self._strays,
             prices=bases,
             price_is_a_guess=guess,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from actors.errors import BadInputError, RunError
 from actors.plugins import require_extra
 from actors.records import Blame, Outcome
-from orchestrator.telemetry.bottleneck import WORDS
+from orchestrator.telemetry.bottleneck import PHASES, WORDS
 from orchestrator.telemetry.wandb_sink import WandbSettings
 
 if TYPE_CHECKING:
@@ -36,7 +36,6 @@ def _outcomes(*blames: Blame) -> tuple[str, ...]:
     return tuple(f"env/*/outcome/{one}" for one in Outcome if one.blame in blames and one is not Outcome.CANCELLED)
 
 
-_PHASES = ("trainer_idle_waiting_for_inference", "training", "weight_sync", "eval", "saving")
 SECTIONS = {
     "Pool saturation": (
         Panel("Slots in use, against the pool's size", ("pool/*/in_use", "pool/*/in_use_peak", "pool/*/size")),
@@ -60,7 +59,7 @@ SECTIONS = {
         Panel("Share of episodes that never submit", ("val/non_submitting_completion_fraction",)),
     ),
     "Time by stage": (
-        Panel("Seconds a step, by stage", tuple(f"time/{phase}" for phase in _PHASES), stacked=True),
+        Panel("Seconds a step, by stage", tuple(PHASES), stacked=True),
         Panel("What limits the step", tuple(f"limited_by/{stage}" for stage in WORDS), stacked=True),
         Panel("Seconds a step", ("time/total",)),
         Panel("Staleness (steps)", ("val/staleness",)),

@@ -6,9 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from actors.records import Blame, Event, Outcome
+from actors.sandboxes.settings import LOCAL_BACKENDS
 from orchestrator.telemetry.saved_run import ATTEMPT_OVER, Handlers, History, SavedRun, State
 
 FATAL, INFRASTRUCTURE, POLICY, TASK = CLASSES = ("fatal", "infrastructure", "policy", "task")
+HOSTS_ARE_WORKERS = (
+    "The service does not say where its sandboxes run, so their failures count for the env worker's node. That node "
+    "need not be at fault."
+)
 
 _OF_HOSTS = ("sandbox_died", "create_failed", "renew_failed", "sandbox_destroy_failed", "worker_lost")
 _OTHER_EVENTS = (
@@ -59,6 +64,7 @@ class Failures:
     excluded: int
     recovered: int
     restarted: int
+    """A rollout counts in one of these three at most, by its final fate."""
     outcomes: dict[str, int]
     ended_by: dict[str, int]
     """By class, the rollouts that it ended. For `fatal`, the attempts."""
@@ -67,6 +73,7 @@ class Failures:
     worst_tasks: list[Culprit]
     worst_images: list[Culprit]
     worst_hosts: list[Culprit]
+    hosts_are_workers: bool
     unreadable_lines: int
 
 
@@ -110,6 +117,8 @@ class FailureReader:
         """By live sandbox, where its backend says which host it is on."""
         self._workers_with_named_hosts: set[str | None] = set()
         self._failed_creates: Counter[str | None] = Counter()
+        self._unplaced: set[str | None] = set()
+        """Backends that name no host for a sandbox."""
 
     @property
     def handlers(self) -> Handlers:
@@ -142,6 +151,8 @@ class FailureReader:
         if host := event.get("host"):
             self._named_host[event["sandbox_id"]] = host
             self._workers_with_named_hosts.add(event.get("worker"))
+        else:
+            self._unplaced.add(event.get("backend"))
         if host := host or self._host_of_worker.get(event.get("worker")):
             self._host_of_episode[event["episode_id"]] = host
             self._hosts.tries[host] += 1
@@ -181,10 +192,13 @@ class FailureReader:
             return
         self._tasks.tries[task] += 1
         self._images.tries[image] += 1
-        recovered, restarted = bool(event.get("recoveries")), bool(event.get("restarts"))
-        self._excluded += event["reward"] is None
-        self._recovered += recovered
-        self._restarted += restarted
+        recovered, restarted = event.get("recoveries"), event.get("restarts")
+        if event["reward"] is None:
+            self._excluded += 1
+        elif restarted:
+            self._restarted += 1
+        elif recovered:
+            self._recovered += 1
         if outcome in _OUTCOMES:
             group, kind = _OUTCOMES[outcome]
             self._count(group, kind, event, event.get("detail"))
@@ -214,6 +228,9 @@ class FailureReader:
             }
             for group, found in self._kinds.items()
         }
+        # Where no create succeeded, only the settings name the backend.
+        created = self._unplaced or self._workers_with_named_hosts
+        unplaced = self._unplaced if created else {self._run.setting("sandbox.backend")}
         return Failures(
             name=self._run.name,
             run_dir=str(self._run.path),
@@ -230,6 +247,7 @@ class FailureReader:
             worst_tasks=self._tasks.worst(self._commands),
             worst_images=self._images.worst({}),
             worst_hosts=self._hosts.worst({}),
+            hosts_are_workers=bool(unplaced - {"auto", "none", *LOCAL_BACKENDS}),
             unreadable_lines=history.unreadable_lines,
         )
 

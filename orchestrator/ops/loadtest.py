@@ -67,7 +67,9 @@ class Ending:
     def of(cls, episode: Episode, began: float, ended: float) -> "Ending":
         deserved = bool(episode.turns) and f"echo {_RIGHT} " in (episode.turns[-1].command or "")
         excluded_as, wrong = (episode.outcome, False) if episode.excluded else (None, episode.reward != deserved)
-        return cls(began, ended, excluded_as, wrong, episode.recoveries > 0, episode.restarts > 0, episode.call_seconds)
+        restarted = episode.restarts > 0 and not episode.excluded
+        recovered = episode.recoveries > 0 and not episode.restarts and not episode.excluded
+        return cls(began, ended, excluded_as, wrong, recovered, restarted, episode.call_seconds)
 
 
 def plan_load(config: Config, load: Load) -> Plan:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import re
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from actors.records import Assignment, Episode, Event, Need, Outcome, Task
 from actors.worker.engine_router import Sampler
 from actors.worker.env_worker import Control, EnvWorker, Report
 from actors.worker.episode import INITIAL_DEATH_RATE
-from orchestrator.pool.settings import PoolSettings
+from orchestrator.pool.settings import PoolSettings, pool_label
 
 if TYPE_CHECKING:
     from actors.remote import Remote
@@ -71,8 +70,7 @@ class EnvironmentPool:
         return [worker.actor for worker in self._workers]
 
     def _new_worker(self) -> _Worker:
-        label = re.sub("[^A-Za-z0-9]+", "-", self.name)[:40].strip("-") or "env"  # What every service takes as a tag.
-        tags = self._tags | {"worker": f"{label}-{next(self._numbers)}"}
+        tags = self._tags | {"worker": f"{pool_label(self.name)}-{next(self._numbers)}"}
         return _Worker(self._spawn(tags), tags, set(self._live_engines()))
 
     async def start(self, vocabulary: Vocabulary) -> set[tuple[str, frozenset[Need]]]:

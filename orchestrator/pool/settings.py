@@ -1,5 +1,7 @@
 """The `pool` section."""
 
+import re
+
 from pydantic import Field
 
 from actors.settings import Duration, Settings
@@ -17,3 +19,8 @@ class PoolSettings(Settings):
     @property
     def worker_count(self) -> int:
         return self.workers or -(-self.size // _SLOTS_A_WORKER)
+
+
+def pool_label(name: str) -> str:
+    """How the names of a pool's workers start. Every service takes that as a tag."""
+    return re.sub("[^A-Za-z0-9]+", "-", name)[:40].strip("-") or "env"

@@ -19,6 +19,8 @@ class Life:
     ended: float = _NEVER
     busy: float | None = None
     """Seconds in calls, which are known only once its owner has let go of it."""
+    dead: float = 0.0
+    """Its last seconds, in which it was gone by an estimate. A budget does not count on that."""
 
 
 class Spending:
@@ -37,9 +39,8 @@ class Spending:
                 case "sandbox_created" if event.get("backend") != "none":
                     self.open[event["sandbox_id"]] = Life(event, now - event["seconds"])
                 case "sandbox_destroyed" if life := self.open.get(event["sandbox_id"]):
-                    life.busy = event.get("busy")
-                    lived = life.created["seconds"] + event["seconds"] - event.get("dead", 0)
-                    self._end(event["sandbox_id"], life.began + lived)
+                    life.busy, life.dead = event.get("busy"), event.get("dead", 0)
+                    self._end(event["sandbox_id"], life.began + life.created["seconds"] + event["seconds"])
                 case "sandboxes_swept":
                     for sandbox_id in event["sandbox_ids"]:
                         self._end(sandbox_id, now)
@@ -74,6 +75,10 @@ class Spending:
 
     def abandon_all(self, now: float) -> None:
         self._abandon(self.open.values(), now)
+
+    def end_held(self, now: float) -> None:
+        for sandbox_id in [name for name, life in self.open.items() if life.released == _NEVER]:
+            self._end(sandbox_id, now)
 
     def end_all(self, now: float) -> None:
         for sandbox_id in list(self.open):

@@ -10,6 +10,13 @@ WORDS = {
     "learner": "the learner",
     "staleness": "staleness",
 }
+PHASES = {
+    "time/trainer_idle_waiting_for_inference": "waiting for rollouts",
+    "time/training": "training",
+    "time/weight_sync": "weight sync",
+    "time/eval": "evaluation",
+    "time/saving": "saving",
+}
 _MANY_STALE = 0.25
 
 

@@ -13,6 +13,8 @@ from actors.records import Episode, Message, Segment
 from orchestrator.scheduler import Fate
 from orchestrator.telemetry.journal import FORMAT
 
+FILE_STEM = re.compile(r"(step|eval|untrained)-(\d+)(-\d+)?")
+
 
 @dataclass(frozen=True, slots=True)
 class StoredEpisode:
@@ -46,13 +48,13 @@ def _schema() -> Any:
     return pa.schema(columns, metadata={"sandloop_format": str(FORMAT)})
 
 
-def _valid(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """JSON lets a lone surrogate into a string, and Parquet does not."""
     if isinstance(value, str):
         return str(value).encode(errors="replace").decode()
     if isinstance(value, dict):
-        return {key: _valid(item) for key, item in value.items()}
-    return [_valid(item) for item in value] if isinstance(value, list) else value
+        return {key: storable(item) for key, item in value.items()}
+    return [storable(item) for item in value] if isinstance(value, list) else value
 
 
 def _message(message: Message) -> dict[str, Any]:
@@ -81,7 +83,7 @@ def _rows(stored: StoredEpisode) -> Iterator[dict[str, Any]]:
     }
     for index, segment in enumerate(episode.segments or (Segment.empty(),)):
         arrays = {name: getattr(segment, name) for name in ("token_ids", "loss_mask", "logprobs", "versions")}
-        yield _valid(common | {"segment": index, "messages": list(map(_message, segment.messages))}) | arrays
+        yield storable(common | {"segment": index, "messages": list(map(_message, segment.messages))}) | arrays
 
 
 class EpisodeStore:
@@ -110,7 +112,7 @@ class EpisodeStore:
         """Remove what came after a checkpoint. Step 0 is the start, before the first evaluation."""
         kept = set(untrained_files)
         for path in self._folder.glob("*.parquet"):
-            if not (named := re.fullmatch(r"(step|eval|untrained)-(\d+)(-\d+)?", path.stem)):
+            if not (named := FILE_STEM.fullmatch(path.stem)):
                 continue
             if (path.name not in kept) if named[1] == "untrained" else (int(named[2]) > step or not step):
                 path.unlink()

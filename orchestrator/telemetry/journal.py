@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from actors.records import Blame, Episode, Event, Outcome
+from actors.redaction import redact
 
 log = logging.getLogger("sandloop")
 
@@ -89,6 +90,7 @@ class Journal(JsonLines):
         self._warnings = Warnings()
 
     def write(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        rows = [{**row, "error": redact(str(row["error"]))} if row.get("error") else row for row in rows]
         super().write(rows)
         for row in rows:
             self._warnings.emit(**row)

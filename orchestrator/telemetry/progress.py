@@ -19,13 +19,13 @@ from orchestrator.telemetry.watchdog import Watchdog
 
 log = logging.getLogger("sandloop")
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_STEPS = 40
 
 
 def printable(text: str) -> str:
-    """Text from a model or a task must not drive the terminal."""
+    """Text from a model or a task must not drive the terminal, nor change the direction of what follows."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

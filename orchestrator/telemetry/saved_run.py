@@ -5,7 +5,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from pydantic_core import from_json
 
 from actors.errors import BadInputError
 from actors.records import Event
+from actors.redaction import redact
 from orchestrator.config import problem_with_value, sections
 from orchestrator.tasks.text import parse_toml
 from orchestrator.telemetry.journal import FORMAT
@@ -22,11 +23,11 @@ from orchestrator.telemetry.journal import FORMAT
 Handlers = Mapping[str, Callable[[Event], None]]
 """What a reader does with each kind of event."""
 ATTEMPT_OVER = "attempt_over"
-"""Not in the journal. Readers get it after each attempt but a running one, with its `state` and `error`."""
+"""Not in the journal. Readers get it after each attempt but a running one, with the fields of its `Attempt`."""
 
 _CHUNK = 1 << 15
 _SIGNALS = ("CancelledError", "KeyboardInterrupt")
-# Where the file system has no locks, a run that has been silent for this long is taken for dead.
+# Where no lock shows that a run is live, it is taken for dead once it has been silent for this long.
 _SILENCE = 3600.0
 
 
@@ -45,6 +46,8 @@ class Attempt:
     ended: float
     state: State = State.CRASHED
     error: str = ""
+    maybe_live: bool = False
+    """It reads as crashed, but only just. So does a live run in a copy, or where locks hold on one node only."""
 
 
 @dataclass(frozen=True)
@@ -107,18 +110,23 @@ class SavedRun:
         # Only what is used is validated, so that a run stays readable when other settings have come or gone.
         self._config = self.path / "config.toml"
         self._settings = parse_toml(self._config.read_bytes(), str(self._config)) if self._config.is_file() else {}
+        self._environments = self._settings.get("environments", [])
+        if not isinstance(self._environments, list) or not all(
+            isinstance(_at(one, "name"), str) for one in self._environments
+        ):
+            raise BadInputError(f"{self._config}: environments: each should be written [[environments]], with a name.")
         self.name: str = self.setting("run.name") if self._settings else self.path.resolve().name
 
     @property
     def environments(self) -> list[str]:
         """Their names, if the run has several."""
-        return [one["name"] for one in self._settings.get("environments", ())]
+        return [one["name"] for one in self._environments]
 
     def setting(self, key: str, environment: str | None = None) -> Any:
         """As the last attempt had it. With several environments and none named, as the first had it."""
         section, _, name = key.rpartition(".")
         field = sections()[section].model_fields[name]
-        own = [one for one in self._settings.get("environments", ()) if environment in (None, one["name"])]
+        own = [one for one in self._environments if environment in (None, one["name"])]
         for table in (*own[:1], self._settings):
             if (value := _at(table, key)) is not None:
                 try:
@@ -144,7 +152,7 @@ class SavedRun:
 
         def close(attempt: Attempt) -> None:
             for handler in handlers[ATTEMPT_OVER]:
-                handler({"event": ATTEMPT_OVER, "time": attempt.ended, "state": attempt.state, "error": attempt.error})
+                handler({"event": ATTEMPT_OVER, "time": attempt.ended, **asdict(attempt)})
 
         attempts: list[Attempt] = []
         unreadable, size = 0, self._journal.stat().st_size
@@ -170,6 +178,7 @@ class SavedRun:
         if last.state is State.CRASHED and (self._is_held(now - last.ended) or self._journal.stat().st_size > size):
             last.state, last.ended = State.RUNNING, max(now, last.ended)
         else:
+            last.maybe_live = last.state is State.CRASHED and now - last.ended < _SILENCE
             close(last)
         return History(attempts, unreadable, max(now, last.ended))
 
@@ -194,6 +203,6 @@ class SavedRun:
 def _ending(event: Event) -> tuple[State, str]:
     if event["ok"]:
         return State.FINISHED, ""
-    error = str(event.get("error", ""))
+    error = redact(str(event.get("error", "")))
     # An exception without a message is journalled as the name of its type.
     return (State.INTERRUPTED, "") if error in _SIGNALS else (State.FAILED, error)

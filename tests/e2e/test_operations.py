@@ -11,7 +11,7 @@ from pytest import approx
 from orchestrator.ops.dashboard import SECTIONS
 from tests.support.ledger import FIRST_TURN, Books
 from tests.support.processes import eventually, kill_at_once
-from tests.support.runs import SANDLOOP, Run
+from tests.support.runs import SANDLOOP, Run, json_lines
 from tests.support.tasks import GRADE_ANSWER, SUBMIT, fenced, write_files
 
 BACKEND = {"sandbox.backend": "tests.support.ledger:Bookkeeper", "sandbox.usd_per_hour": 3}
@@ -111,4 +111,14 @@ def test_a_training_run_emits_each_metric_of_the_dashboard_and_agrees_with_its_r
     report = read("report", run.dir)
     assert report["transcripts"] == len({row["episode_id"] for row in run.episodes("*")}) and not report["notes"]
     assert any(row.get(f"limited_by/{report['verdict']['limited_by']}") for row in run.metrics)
-    assert read("cost", run.dir)["sandboxes"] == len(run.events("sandbox_created"))
+    cost, events = read("cost", run.dir), json_lines(run.dir / "events.jsonl")
+    created = {event["sandbox_id"]: event for event in run.events("sandbox_created")}
+    assert cost["sandboxes"] == len(created)
+
+    # The last row follows the last evaluation. Of a sandbox whose end was reported later, it may hold any part.
+    evaluated = {row["episode_id"] for row in run.episodes("eval-*")}
+    last = max(n for n, one in enumerate(events) if one["event"] == "episode_ended" and one["episode_id"] in evaluated)
+    late = [(created[one["sandbox_id"]], one) for one in events[last:] if one["event"] == "sandbox_destroyed"]
+    least = cost["sandbox_hours"] - sum(start["seconds"] + end["seconds"] for start, end in late) / 3600
+    most = least + sum(events[-1]["time"] - start["time"] + start["seconds"] for start, _ in late) / 3600
+    assert least - 1e-6 <= run.metrics[-1]["cost/sandbox_hours"] <= most + 1e-6

@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 
 from actors.errors import BadInputError
 from orchestrator.ops.report.transcripts import Transcripts
+from orchestrator.telemetry.episode_store import FILE_STEM, storable
 from orchestrator.telemetry.saved_run import SavedRun
 
 _LISTED = ["episode_id", "task_id", "group_id", "fate", "outcome", "reward", "advantage"]
-_FILE_NAME = re.compile(r"(step|eval|untrained)-(\d+)(-\d+)?")
 _BYTES_A_TOKEN, _BYTES_AN_EPISODE = 6, 400
 
 
@@ -79,7 +79,7 @@ def _indexed(path: Path, kind: str, step: int, choice: Choice) -> _File:
         tokens = sum(column.num_values for column in columns if column.path_in_schema.startswith("token_ids."))
         index, rows = file.read([*_LISTED, "segment"], use_threads=False), file.metadata.num_rows
     wanted = {"segment": 0, "task_id": choice.task, "outcome": choice.outcome, "episode_id": choice.episode}
-    for column, value in wanted.items():
+    for column, value in storable(wanted).items():
         index = index if value is None else index.filter(pc.equal(index[column], value))
     return _File(path, kind, step, tokens, rows, index.select(_LISTED))
 
@@ -127,7 +127,7 @@ def _add_transcripts(file: _File, rows: list[dict[str, Any]], transcripts: Trans
 def _files(run: SavedRun, choice: Choice, browser: Browser) -> list[_File]:
     files = []
     for path in sorted(run.path.glob("episodes/*.parquet")):
-        if (named := _FILE_NAME.fullmatch(path.stem)) and choice.step in (None, int(named[2])):
+        if (named := FILE_STEM.fullmatch(path.stem)) and choice.step in (None, int(named[2])):
             try:
                 files.append(_indexed(path, named[1], int(named[2]), choice))
             except (OSError, KeyError, pa.ArrowException):

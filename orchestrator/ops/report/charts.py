@@ -8,17 +8,12 @@ from typing import Literal
 import numpy as np
 
 from orchestrator.ops.report.timeline import Clock, Numbers, Timeline
+from orchestrator.pool.settings import pool_label
+from orchestrator.telemetry.bottleneck import PHASES
 from orchestrator.telemetry.saved_run import History, SavedRun
 
 _FINE_SPANS, _COARSE_SPANS = 120, 30
 _MAX_STEPS, _MAX_BARS, _MAX_KINDS = 1000, 100, 5
-PHASES = {
-    "time/trainer_idle_waiting_for_inference": "waiting for rollouts",
-    "time/training": "training",
-    "time/weight_sync": "weight sync",
-    "time/eval": "evaluation",
-    "time/saving": "saving",
-}
 _LEARNER = {
     "optim/grad_norm": "Gradient norm",
     "policy/entropy_avg": "Entropy",
@@ -78,14 +73,26 @@ def _saturation(run: SavedRun, timeline: Timeline, clock: Clock) -> list[Chart]:
     for pool, lives in sorted(timeline.lives.items()):
         began, released, _, _ = lives.columns
         alive = np.diff(clock.accrued(began, released, np.ones_like(began))) / np.diff(clock.edges)
-        # A worker's tag has only letters, digits and hyphens.
-        name = next((name for name in run.environments if name.replace("_", "-") == pool), None)
+        name = next((name for name in run.environments if pool_label(name) == pool), None)
         size = run.setting("pool.size", name)
         series = [
             Series("live sandboxes", _points(clock.middles, alive.round(3)), "area"),
             Series("pool.size", _points(clock.edges[[0, -1]], [size, size]), "limit"),
         ]
         charts.append(Chart("Pool saturation" + f": {name}" * bool(name), "time", series, resumes=clock.resumes))
+    return charts
+
+
+def _slots(run: SavedRun, rows: Rows) -> list[Chart]:
+    """As each step left them. An environment without sandboxes has slots too."""
+    charts, last = [], rows[-1] if rows else {}
+    for name in (metric.split("/")[1] for metric in last if metric.startswith("pool/") and metric.endswith("/size")):
+        series = [
+            Series("slots in use", _by_step(rows, f"pool/{name}/in_use"), "area"),
+            Series("episodes waiting", _by_step(rows, f"pool/{name}/waiting")),
+            Series("pool.size", _by_step(rows, f"pool/{name}/size")),
+        ]
+        charts.append(Chart("Slots and queue" + f": {name}" * bool(run.environments), "step", series))
     return charts
 
 
@@ -129,13 +136,15 @@ def charts_of(run: SavedRun, history: History, rows: Rows, timeline: Timeline) -
     fine, coarse = Clock(history, _FINE_SPANS), Clock(history, _COARSE_SPANS)
     phases = [Series(words, _by_step(rows, metric, _MAX_BARS), "bars") for metric, words in PHASES.items()]
     creates, *latencies = _latencies(timeline, coarse)
+    alive, slots = _saturation(run, timeline, fine), _slots(run, rows)
     main = [
         _reward(run, rows, timeline, coarse),
-        *_saturation(run, timeline, fine),
+        *(alive or slots),
         *[Chart("Time a step", "step", phases, "s")] * any(series.points for series in phases),
         creates,
         _failures(timeline, coarse),
         _cost(timeline, fine),
+        *(slots if alive else ()),
         *latencies,
     ]
     learner = [Chart(title, "step", [Series(name, _by_step(rows, name))]) for name, title in _LEARNER.items()]

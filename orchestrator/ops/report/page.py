@@ -15,12 +15,13 @@ import jinja2
 from actors.errors import BadInputError
 from orchestrator.ops import figures
 from orchestrator.ops.cost import PARTS, CostReader, Pricing
-from orchestrator.ops.failures import FailureReader
+from orchestrator.ops.failures import HOSTS_ARE_WORKERS, FailureReader
 from orchestrator.ops.report.browser import Browser, Choice, Limits, browse
 from orchestrator.ops.report.charts import charts_of
 from orchestrator.ops.report.timeline import Timeline
 from orchestrator.ops.report.verdict import Facts, Verdict, verdict_on
 from orchestrator.telemetry.journal import replace_text
+from orchestrator.telemetry.progress import printable
 from orchestrator.telemetry.saved_run import SavedRun, State
 
 _COLUMNS = ("episode_id", "step", "task_id", "fate", "outcome", "reward", "advantage", "transcript")
@@ -40,7 +41,7 @@ class Report:
 
 
 def read_facts(run: SavedRun, pricing: Pricing) -> Facts:
-    timeline = Timeline()
+    timeline = Timeline(run.environments)
     cost, failures = CostReader(run, pricing, timeline.add_life), FailureReader(run, timeline.add_failure)
     history = run.scan(cost.handlers, failures.handlers, timeline.handlers)
     return Facts(run, history, run.metrics(), timeline, failures.result(history), cost.result(history))
@@ -98,6 +99,11 @@ def _source(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
+def _shown(value: Any) -> Any:
+    """Escaping leaves control characters and changes of direction as they are."""
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+
 def _render(facts: Facts, browser: Browser, **fields: Any) -> str:
     charts = charts_of(facts.run, facts.history, facts.rows, facts.timeline)
     data = {
@@ -108,12 +114,15 @@ def _render(facts: Facts, browser: Browser, **fields: Any) -> str:
         "episodes": [[row.get(name) for name in _COLUMNS] for row in browser.rows],
     }
     script, style = "".join(map(_asset, ("elements.js", "charts.js", "browser.js"))), _asset("page.css")
-    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page = pages.from_string(_asset("page.html")).render(
+    pages = jinja2.Environment(
+        autoescape=True, finalize=_shown, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return pages.from_string(_asset("page.html")).render(
         **fields,
         facts=facts,
         tiles=_tiles(facts),
         parts=PARTS,
+        hosts_are_workers=HOSTS_ARE_WORKERS,
         figures=figures,
         has_learner=bool(charts["learner"]),
         has_episodes=bool(browser.rows),
@@ -124,7 +133,6 @@ def _render(facts: Facts, browser: Browser, **fields: Any) -> str:
         style=style,
         policy=f"default-src 'none'; img-src data:; script-src {_source(script)}; style-src {_source(style)}",
     )
-    return page.encode(errors="replace").decode()  # JSON lets a lone surrogate into the journal.
 
 
 def write_report(run: SavedRun, output: Path, pricing: Pricing, choice: Choice, limits: Limits) -> Report:

@@ -1,13 +1,14 @@
 """What the journal says about time: when sandboxes lived, how long each stage took, and when things failed."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from actors.records import Event
+from orchestrator.pool.settings import pool_label
 from orchestrator.pool.spending import Life
 from orchestrator.telemetry.saved_run import Handlers, History
 
@@ -29,8 +30,15 @@ class Samples:
         return np.array(self._values).reshape(-1, self._width).T
 
 
+def _pool_of(event: Event) -> str:
+    return str(event.get("worker")).rpartition("-")[0]
+
+
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, environments: Sequence[str]) -> None:
+        self._seconds: dict[str, defaultdict[str, float]] = {name: defaultdict(float) for name in environments}
+        """By environment and stage, if the run has several."""
+        self._failed_creates: Counter[str] = Counter()
         self.lives: defaultdict[str, Samples] = defaultdict(lambda: Samples(4))
         """By pool: when each began, was released and ended, and its price an hour."""
         self.creates = Samples(3)
@@ -48,24 +56,39 @@ class Timeline:
         return {
             "sandbox_created": lambda event: self.creates.add(event["time"], event.get("waited", 0), event["seconds"]),
             "episode_ended": self._ended,
+            "create_failed": self._create_failed,
+            "service_full": self._create_failed,
             "run_started": lambda _: self.loadtest.clear(),
             "actors_requested": self.hardware.update,
             "loadtest_judged": self.loadtest.update,
         }
 
     def add_life(self, life: Life, usd_per_hour: float) -> None:
-        pool = str(life.created.get("worker")).rpartition("-")[0]
-        self.lives[pool].add(life.began, life.released, life.ended, usd_per_hour)
+        self.lives[_pool_of(life.created)].add(life.began, life.released, life.ended, usd_per_hour)
 
     def add_failure(self, kind: str, time: float) -> None:
         self.failures[kind].append(time)
+
+    def _create_failed(self, event: Event) -> None:
+        self._failed_creates[_pool_of(event)] += 1
 
     def _ended(self, event: Event) -> None:
         self.is_loadtest = event.get("group_id") == "load"
         if stages := event.get("stage_seconds"):
             self.episodes.add(event["time"], event["calls"], *[stages.get(name, 0) for name in _EPISODE_STAGES])
+            if (own := self._seconds.get(event["task_id"].partition("/")[0])) is not None:
+                for stage, seconds in stages.items():
+                    own[stage] += seconds
         if event["reward"] is not None:
             self.rewards.add(event["time"], event["reward"])
+
+    def slowest_environment(self, stage: str) -> str | None:
+        """The one whose episodes spent most time there, or else whose creates failed most. None in a run of one."""
+        return max(
+            self._seconds,
+            key=lambda name: (self._seconds[name][stage], self._failed_creates[pool_label(name)]),
+            default=None,
+        )
 
     def stage_seconds(self) -> dict[str, Numbers]:
         """Of each episode, by the names of `limited_by`."""

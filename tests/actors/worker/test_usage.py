@@ -27,8 +27,17 @@ def test_a_death_is_put_midway_between_the_last_answer_and_its_discovery():
         now[0] = 50
         usage.seen_alive()
         now[0] = 60
-        raise SandboxLostError
+        raise SandboxLostError("the sandbox is gone")
     now[0] = 70
     with pytest.raises(SandboxLostError), usage.call():
-        raise SandboxLostError
+        raise SandboxLostError("the sandbox is gone")
     assert usage.summary() == {"seconds": 70, "busy": 55, "dead": 15}
+
+
+def test_a_sandbox_that_does_not_answer_is_not_taken_for_dead():
+    now = [0]
+    usage = Usage(lambda: now[0])
+    with pytest.raises(SandboxLostError), usage.call():
+        now[0] = 60
+        raise SandboxLostError("a call got no answer, and neither did the probe")
+    assert usage.summary() == {"seconds": 60, "busy": 60}

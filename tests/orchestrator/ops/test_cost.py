@@ -24,7 +24,7 @@ def one_hour(tmp_path):
     return write
 
 
-def test_time_is_split_into_used_idle_and_leaked_and_the_budget_counts_the_same(tmp_path, sandloop):
+def test_time_is_split_into_used_idle_and_leaked_and_the_budget_counts_the_dead_too(tmp_path, sandloop):
     run = write_run(
         tmp_path,
         started(),
@@ -43,7 +43,7 @@ def test_time_is_split_into_used_idle_and_leaked_and_the_budget_counts_the_same(
     assert hours_by_part(cost) == approx({"used": 1.5, "idle": 3.5, "leaked": 0.1 + 0.25, "unsplit": 1 + 2})
     assert (cost["sandbox_hours"], cost["usd"], cost["starting_hours"]) == approx((8.35, 16.7, 1))
     assert (cost["sandboxes"], cost["leaked_sandboxes"], cost["strays"], cost["price_is_a_guess"]) == (4, 2, 1, False)
-    assert spent_in(read_lines(run / "events.jsonl"), 900, time.time()) == approx((8.35, 16.7))
+    assert spent_in(read_lines(run / "events.jsonl"), 900, time.time()) == approx((10.35, 20.7))
     assert "$16.70\n" in sandloop.text("cost", run) and "1 stray sandbox of" in sandloop.stdout
 
 
@@ -53,6 +53,7 @@ def test_a_crash_leaks_for_one_lease_unless_the_sandboxes_die_with_their_worker(
     cost = sandloop.json("cost", write_run(tmp_path, *first, *second))
     assert hours_by_part(cost) == approx({"used": 0, "idle": 1, "leaked": 0.25, "unsplit": 2})
     assert (cost["state"], cost["attempts"], cost["run_hours"], cost["maybe_still_running"]) == ("finished", 2, 2, 0)
+    assert cost["unswept"] == 1 and "assume that the service ends each with its lease" in sandloop.stderr
 
 
 def test_a_live_run_is_billed_until_now_and_the_same_folder_without_its_owner_is_a_leak(tmp_path, sandloop):
@@ -64,7 +65,16 @@ def test_a_live_run_is_billed_until_now_and_the_same_folder_without_its_owner_is
     assert (live["state"], live["warnings"], hours_by_part(live)["unsplit"]) == ("running", [], approx(10, rel=0.02))
     dead = sandloop.json("cost", run)
     assert (dead["state"], hours_by_part(dead)["leaked"]) == ("crashed", approx(10, rel=0.02))
-    assert f"sandloop janitor --run {run}" in sandloop.stderr
+    assert f"sandloop janitor --run {run} --dry-run" in sandloop.stderr
+
+
+def test_a_copy_of_a_live_run_has_leaked_nothing(tmp_path, sandloop):
+    now = time.time()
+    run = write_run(tmp_path, started(now - HOUR), created("a", now - HOUR), event("phase", now - 60))
+    cost = sandloop.json("cost", run)
+    assert (cost["leaked_sandboxes"], cost["sandbox_hours"]) == (0, approx(59 / 60))
+    assert "may be live elsewhere" in sandloop.stderr and "--dry-run" in sandloop.stderr
+    assert "may be live elsewhere" in sandloop.text("report", run) and "janitor" not in sandloop.stdout
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from actors.records import Blame, Outcome
 from tests.support.saved_runs import created, ended, event, finished, started, write_run
 
@@ -18,8 +20,8 @@ def test_kinds_are_split_by_whose_fault_they_are_and_cancelled_episodes_are_no_f
         started(5),
         *[event("create_failed", 5, error="HTTP 504")] * 4,
         *(ended(outcome=name) for name in ("create_failed", "breaker", "breaker", "task_broken", "turn_limit")),
-        ended(outcome="internal_error", detail=traceback),
-        *(ended(recoveries=2), ended(restarts=1), ended(outcome="cancelled")),
+        ended(outcome="internal_error", detail=traceback, recoveries=1, restarts=1),
+        *(ended(recoveries=2), ended(recoveries=1, restarts=1), ended(outcome="cancelled")),
         finished(6),
     )
     (run,) = sandloop.json("failures", folder)["runs"]
@@ -68,11 +70,23 @@ def test_the_worst_are_those_that_surely_fail_often_with_the_command_that_they_r
 
 
 def test_runs_stand_side_by_side_and_a_models_text_cannot_drive_the_terminal(tmp_path, sandloop):
-    hostile = ended("t\nforged", "breaker", last_command="\x1b[2J\ud800")
+    hostile = ended("t\nforged", "breaker", last_command="\x1b[2J\ud800\u202e")
     left = write_run(tmp_path / "left", started(), hostile, ended(), finished(2))
     right = write_run(tmp_path / "right", started(), event("service_full"), *[ended()] * 4)
     text = sandloop.text("failures", left, right)
     rows = [re.split(" {2,}", line.strip()) for line in text.splitlines()]
     assert rows[:2] == [["left", "a rollout", "right", "a rollout"], ["state", "finished", "crashed"]]
     assert ["breaker", "1", "50.0%", "0", "0%"] in rows and ["service_full", "0", "0%", "1", "25.0%"] in rows
-    assert ["t forged", "1 of 1", "breaker", r"\x1b[2J\ud800"] in rows
+    assert ["t forged", "1 of 1", "breaker", r"\x1b[2J\ud800\u202e"] in rows
+
+
+@pytest.mark.parametrize(
+    ("fields", "hosted"),
+    [({"backend": "modal"}, True), ({"backend": "bubblewrap"}, False), ({"backend": "docker", "host": "far"}, False)],
+)
+def test_a_workers_node_is_not_blamed_for_a_services_sandboxes(tmp_path, sandloop, fields, hosted):
+    worker, death = event("worker_started", worker="terminal-0", host="node"), event("sandbox_died", episode_id="a")
+    run = write_run(tmp_path, started(), worker, created("a", **fields), death, ended())
+    assert ("need not be at fault" in sandloop.text("failures", run)) == hosted
+    assert ("worst hosts" in sandloop.text("report", run)) != hosted
+    assert ("need not be at fault" in (run / "report.html").read_text()) == hosted

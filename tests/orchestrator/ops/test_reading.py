@@ -4,11 +4,15 @@ import json
 import subprocess
 import sys
 import tracemalloc
+from contextlib import closing
 
 import pytest
 
 from orchestrator.ops.cost import Pricing, cost
+from orchestrator.ops.failures import failures
+from orchestrator.ops.report.page import read_facts
 from orchestrator.telemetry.episode_store import EpisodeStore
+from orchestrator.telemetry.journal import Journal
 from orchestrator.telemetry.saved_run import SavedRun
 from tests.support.saved_runs import HOUR, created, destroyed, ended, event, segment, started, stored, write_run
 
@@ -47,15 +51,36 @@ def test_a_run_that_has_only_started_reads_and_what_is_no_run_is_named(tmp_path,
     assert "a newer sandloop" in sandloop.error(command, write_run(tmp_path / "new", event("run_started", format=2)))
     edited = write_run(tmp_path / "edited", started(), settings={"run": {"name": 3}})
     assert "config.toml: run.name: should be a valid string" in sandloop.error(command, edited)
+    edited = write_run(tmp_path / "edited", started(), settings={"environments": {"a": {}}})
+    assert "config.toml: environments: " in sandloop.error(command, edited)
 
 
-def test_the_journal_is_never_held_whole(tmp_path):
-    lives = (one for n in range(3000) for one in (created(str(n), padding="x" * 2000), destroyed(str(n), 1, 1)))
+def test_secrets_reach_neither_the_journal_nor_the_page(tmp_path, sandloop, monkeypatch):
+    monkeypatch.setenv("SERVICE_KEY", secret := "sesame-12345")
+    run = write_run(tmp_path, started(), event("run_ended", 1, ok=False, error=f"refused {secret}"))
+    with closing(Journal(run / "events.jsonl")) as journal:
+        journal.emit("sweep_failed", error="https://me:hunter2@service is down")
+    assert "refused <SERVICE_KEY>" in sandloop.text("report", run)
+    assert secret not in (run / "report.html").read_text() and "hunter2" not in (run / "events.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda run: cost(run, Pricing()).sandboxes,
+        lambda run: failures(run).rollouts,
+        lambda run: read_facts(run, Pricing()).failures.rollouts,
+    ],
+    ids=READERS,
+)
+def test_the_journal_is_never_held_whole(tmp_path, count):
+    big = {"padding": "x" * 2000}
+    lives = (one for n in range(2000) for one in (created(str(n), **big), destroyed(str(n), 1, 1), ended(**big)))
     run = SavedRun(write_run(tmp_path, started(), *lives))
     tracemalloc.start()
-    sandboxes, (_, peak) = cost(run, Pricing()).sandboxes, tracemalloc.get_traced_memory()
+    counted, (_, peak) = count(run), tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert sandboxes == 3000 and peak < (run.path / "events.jsonl").stat().st_size / 4
+    assert counted == 2000 and peak < (run.path / "events.jsonl").stat().st_size / 4
 
 
 def test_no_reader_loads_ray_or_torch(tmp_path):

@@ -128,7 +128,7 @@ def test_hostile_text_stays_text_wherever_it_comes_from(tmp_path, sandloop, open
         created("a", backend=HOSTILE, price_given=False),
     ]
     events += [event("sandbox_died", episode_id="a", error=HOSTILE + "\ud800")]
-    events += [ended(HOSTILE, "breaker", image=HOSTILE, detail=HOSTILE, last_command=HOSTILE)]
+    events += [ended(HOSTILE, "breaker", image=HOSTILE, detail=HOSTILE, last_command=HOSTILE + "\x1b\u202e")]
     events += [event("run_ended", 2, ok=False, error=f"`{HOSTILE}`")]
     run = write_run(tmp_path / "<b>", started(), *events, settings={"model": {"name": HOSTILE}, "run": {"name": "<i>"}})
     fields = {"task_id": HOSTILE, "image": HOSTILE, "detail": HOSTILE, "grader": GraderLog(HOSTILE)}
@@ -138,6 +138,7 @@ def test_hostile_text_stays_text_wherever_it_comes_from(tmp_path, sandloop, open
     page = open_page(run / "report.html")
     assert (page.title(), page.locator("script").count(), page.locator("img").count()) == ("<i> · sandloop", 2, 0)
     assert texts(page, "#episode pre") == [HOSTILE, HOSTILE * 2 + r"\u{1b}[2J\u{202e}\u{0}", HOSTILE]
+    assert texts(page, "#failures small") == [HOSTILE + r"\x1b\u202e"]
     for place in ("header", "#verdict", "#failures .indented ~ .name", "#failures small", "#cost", "#list"):
         assert any(HOSTILE in text for text in texts(page, place)), place
 
@@ -178,7 +179,8 @@ def test_the_page_says_what_it_left_out_and_gives_the_command_that_shows_it(larg
     (command,) = texts(page, "#episode .note code")
     words = subprocess.run(["bash", "-c", f"printf '%s\\n' {command}"], capture_output=True, text=True, check=True)
     assert sandloop.json(*words.stdout.splitlines()[1:])["transcripts"] == 1
-    assert texts(open_page(path), "#episode pre") == ["Go. " * 500 + "x" * 999 + "!"]
+    assert path.stat().st_size == report.bytes
+    assert texts(open_page(large.path / "selection.html"), "#episode pre") == ["Go. " * 500 + "x" * 999 + "!"]
 
 
 def test_the_tokenizer_is_the_one_that_gives_back_the_prompt(tmp_path, sandloop, open_page):
@@ -209,4 +211,6 @@ def test_a_damaged_file_is_named_and_so_is_a_bad_flag(run, sandloop):
     assert "--step 9: " in sandloop.error("report", run, "--step", 9)
     assert "--tokenizer: " in sandloop.error("report", run, "--tokenizer", run / "events.jsonl")
     assert "--output: " in sandloop.error("report", run, "--output", run)
+    assert "is not replaced" in sandloop.error("report", run, "--output", run / "events.jsonl")
+    assert "no such episode" in sandloop.error("report", run, "--task", "\udcff")
     assert "Cannot write" in sandloop.error("report", run, "--output", run / "no/such.html")

@@ -11,7 +11,7 @@ from orchestrator.ops.report.verdict import verdict_on
 from orchestrator.telemetry.saved_run import SavedRun
 from tests.support.saved_runs import HOUR, created, destroyed, ended, event, finished, started, write_run
 
-TWO_POOLS = {"environments": [{"name": "small_one", "pool": {"size": 2}}, {"name": "large", "pool": {"size": 50}}]}
+TWO_POOLS = {"environments": [{"name": "small__one", "pool": {"size": 2}}, {"name": "large", "pool": {"size": 50}}]}
 
 
 def step(number, stage, seconds=10, **metrics):
@@ -52,7 +52,7 @@ def test_each_limit_has_a_real_setting_as_its_remedy(tmp_path, stage, events, me
 
 
 def test_steps_count_by_their_length_without_evaluation_and_the_full_pool_is_named(tmp_path):
-    waits = {"pool/large/acquire_wait_s_mean": 9, "pool/small_one/acquire_wait_s_mean": 1}
+    waits = {"pool/large/acquire_wait_s_mean": 9, "pool/small__one/acquire_wait_s_mean": 1}
     rows = [step(1, "learner"), step(2, "learner", 1010, **{"time/eval": 1000}), step(3, "pool_size", 30, **waits)]
     verdict = verdict_on(facts_of(tmp_path, finished(1), metrics=rows, settings=TWO_POOLS))
     assert verdict.setting == "environments.large.pool.size" and "from 50" in verdict.remedy
@@ -61,7 +61,7 @@ def test_steps_count_by_their_length_without_evaluation_and_the_full_pool_is_nam
 
 
 def test_without_steps_the_episodes_say_what_they_waited_for(tmp_path):
-    episode = ended(stage_seconds={"commands": 1, "engines": 3})
+    episode = ended(stage_seconds={"commands": 1, "engines": 3, "pool_size": 5})
     verdict = verdict_on(facts_of(tmp_path, episode, finished(1)))
     assert (verdict.setting, verdict.findings) == ("engine.count", []) and "75% for the engines" in verdict.evidence
     assert "--think" in verdict_on(facts_of(tmp_path, episode | {"group_id": "load"})).remedy
@@ -86,8 +86,33 @@ def test_plots_leave_out_the_pause_between_attempts_and_end_at_the_runs_cost(tmp
     second = [started(99 * HOUR), created("c", 99 * HOUR, **large), destroyed("c", 100 * HOUR, HOUR)]
     facts = facts_of(tmp_path, *first, *second, finished(100 * HOUR), settings=TWO_POOLS)
     charts = {chart.title: chart for chart in charts_of(facts.run, facts.history, [], facts.timeline)["run"]}
-    alive, size = charts["Pool saturation: small_one"].series
+    alive, size = charts["Pool saturation: small__one"].series
     assert [count for _, count in alive.points] == [1] * 30 + [2] * 30 + [0] * 60
     assert size.points == [(0, 2), (2 * HOUR, 2)] and charts["Failures"].resumes == [HOUR]
     spent, leaked = charts["Cost so far"].series
     assert (spent.points[-1][1], leaked.points[-1][1], facts.cost.usd) == approx((5.5, 0.5, 5.5))
+
+
+def test_a_remedy_names_the_environment_that_it_is_for(tmp_path):
+    settings = {"environments": [{"name": "quick"}, {"name": "slow", "sandbox": {"cpus": 3}, "pool": {"size": 7}}]}
+    episodes = [ended("quick/a", stage_seconds={"commands": 1}), ended("slow/a", stage_seconds={"commands": 9})]
+    verdict = verdict_on(facts_of(tmp_path, *episodes, settings=settings))
+    assert verdict.setting == "environments.slow.sandbox.cpus" and "slow.sandbox.cpus from 3" in verdict.remedy
+    verdict = verdict_on(facts_of(tmp_path, event("service_full", worker="slow-0"), settings=settings))
+    assert "lower environments.slow.pool.size from 7" in verdict.remedy
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"), [({"wrong_rewards": 1}, "ran twice"), ({"leaked": 1}, "janitor"), ({}, "smaller")]
+)
+def test_a_failed_load_test_gets_the_remedy_for_its_reason(tmp_path, fields, words):
+    judged = event("loadtest_judged", reasons=["one"], graded=9, **fields)
+    (finding,) = verdict_on(facts_of(tmp_path, judged, finished(1))).findings
+    assert words in finding.remedy and ("smaller" in finding.remedy) == (not fields)
+
+
+def test_a_run_without_sandboxes_plots_its_slots_and_its_queue(tmp_path):
+    pool = {"pool/guess/size": 4, "pool/guess/in_use": 3, "pool/guess/waiting": 9}
+    facts = facts_of(tmp_path, metrics=[step(1, "engines", **pool)])
+    chart = charts_of(facts.run, facts.history, facts.rows, facts.timeline)["run"][1]
+    assert (chart.title, [one.points for one in chart.series]) == ("Slots and queue", [[(1, 3)], [(1, 9)], [(1, 4)]])
