@@ -28,7 +28,7 @@ SOLVE = fenced(f"echo 42 > answer; {SUBMIT}")
 class Bench:
     def __init__(self, script, kind, backend, engine, settings):
         self.run_id, self.events = uuid.uuid4().hex, []
-        self.engines = EngineGroup(scripted_spec(script, **engine), lambda *_, **__: None, num_cpus=0)
+        self.engines = EngineGroup(scripted_spec(script, **engine), lambda *_, **__: None, lambda _: {"num_cpus": 0})
 
         def spawn(tags):
             spec = WorkerSpec(EnvSettings(kind=kind), SandboxSettings(backend=backend), tags=tags)
