@@ -46,8 +46,8 @@ class Tally:
             self.group_means.append(sum(rewards.values()) / len(rewards))
         for episode in episodes:
             self.deaths += episode.deaths
-            self.recovered += episode.recoveries > 0
-            self.restarted += episode.restarts > 0
+            self.recovered += episode.recoveries > 0 and not episode.restarts and not episode.excluded
+            self.restarted += episode.restarts > 0 and not episode.excluded
             for stage, seconds in episode.stage_seconds.items():
                 self.stage_seconds[stage] += seconds
         turns = [turn for episode in episodes for turn in episode.turns]
