@@ -7,7 +7,11 @@ from actors.modeling.settings import ModelSettings
 from actors.plugins import require_extra
 from actors.sandboxes.backends import check_backend
 from orchestrator.checkpoints.identity import refuse_other_experiment, refuse_unusable_folder
-from orchestrator.cluster.ray_environment import joins_a_cluster, prepare_ray_environment
+from orchestrator.cluster.ray_environment import (
+    joins_a_cluster,
+    prepare_ray_environment,
+    refuse_a_replica_without_its_cluster,
+)
 from orchestrator.config import Config
 from orchestrator.evaluation import Evaluation
 from orchestrator.ops.loadtest import Load, Verdict, plan_load
@@ -45,6 +49,7 @@ def loadtest(config: Config, load: Load) -> Verdict:
 
 def ready_for_ray(plan: Plan) -> Plan:
     """The checks that need the network or this machine's programs, and so are not part of a dry run."""
+    refuse_a_replica_without_its_cluster()
     if plan.config.wandb.enabled:
         require_extra("wandb.enabled", "wandb")
     if not joins_a_cluster():

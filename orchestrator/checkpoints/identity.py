@@ -43,6 +43,7 @@ def _experiment(config: Config) -> dict[str, Any]:
 def _settings_of(config: Config) -> dict[str, Any]:
     tables = {name: table for name, table in config.shareable().items() if isinstance(table, dict)}
     flat = {f"{section}.{key}": value for section, table in tables.items() for key, value in table.items()}
+    flat["grpo.max_staleness"] = config.grpo.staleness_bound  # Unset means the same as its default written out.
     return {
         key: value
         for key, value in flat.items()

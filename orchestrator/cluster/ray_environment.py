@@ -2,6 +2,8 @@
 
 import os
 
+from actors.errors import BadInputError
+
 _EMBEDDED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Keeps every port on loopback. It would refuse joining nodes, so it is not for clusters.
@@ -15,6 +17,17 @@ _EMBEDDED = {
 def joins_a_cluster() -> bool:
     """`ray job submit` sets the variable too."""
     return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+def refuse_a_replica_without_its_cluster() -> None:
+    """It would start a Ray of its own, and leave the job's other nodes idle."""
+    count = os.environ.get("BEAKER_REPLICA_COUNT", "")
+    if count.isdecimal() and int(count) > 1 and not os.environ.get("RAY_ADDRESS"):
+        raise BadInputError(
+            f"RAY_ADDRESS: not set, so the run would use one of this job's {count} nodes. Put launch/node.sh before "
+            "the command, in place of ray_node_setup.sh. Or set RAY_ADDRESS: to auto for a Ray that is running "
+            "here, or to local for this node alone."
+        )
 
 
 def prepare_ray_environment() -> None:

@@ -118,6 +118,17 @@ def test_operational_settings_may_change(path):
         assert folder.step == 3
 
 
+def test_a_default_that_is_written_out_is_the_same_experiment(path):
+    bound = load_config("quickstart").grpo.staleness_bound
+    with opened(path, **{"grpo.max_staleness": bound}) as folder:
+        assert folder.step == 3
+    with (
+        pytest.raises(BadInputError, match=f"max_staleness was {bound}, and is {bound + 1}"),
+        opened(path, **{"grpo.max_staleness": bound + 1}),
+    ):
+        pass
+
+
 def test_a_run_that_died_before_its_first_checkpoint_starts_again_unless_it_had_turned_them_off(tmp_path):
     with opened(tmp_path / "on") as folder:
         train(folder, [1], checkpoints=())

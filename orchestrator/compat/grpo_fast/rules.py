@@ -10,6 +10,8 @@ from orchestrator.compat.grpo_fast.options import Rule, Values
 SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
 KL_ESTIMATORS = {0: "k1", 1: "k2", 2: "k3", 3: "ratio"}
 PARSERS = {"legacy": "auto", "vllm_hermes": "tools", "vllm_qwen3_xml": "tools"}
+OWN_STEPS = "run.steps"
+"""Among the values, None unless the user set it."""
 
 
 def of(name: str, convert: Callable[[Any], Any]) -> Rule:
@@ -35,6 +37,8 @@ def _batch_size(values: Values) -> int:
 
 
 def steps(values: Values) -> int:
+    if values[OWN_STEPS]:
+        return int(values[OWN_STEPS])
     episodes: int = values["--total_episodes"]
     if episodes < _batch_size(values):
         raise ValueError(f"{episodes} is less than the {_batch_size(values)} episodes of one step")
@@ -74,6 +78,11 @@ def beta(values: Values) -> float:
     if values["--beta"] and not values["--load_ref_policy"]:
         raise ValueError(f"--beta {values['--beta']} needs the reference model, which --load_ref_policy turns off")
     return float(values["--beta"])
+
+
+def learners_per_node(values: Values) -> list[int] | None:
+    """An engine that shares a GPU goes wherever its learner does."""
+    return None if values["--single_gpu_mode"] else list(values["--num_learners_per_node"])
 
 
 def offload(values: Values) -> str:

@@ -18,6 +18,7 @@ from orchestrator.compat.grpo_fast.parsing import (
     read_variables,
     suggestion,
 )
+from orchestrator.compat.grpo_fast.rules import OWN_STEPS
 from orchestrator.compat.grpo_fast.table import BACKEND, COMMON_RULES, PROMPT_FILE, TABLE
 from orchestrator.compat.grpo_fast.untranslated import NO_EFFECT
 from orchestrator.config import Config, load_config
@@ -42,6 +43,8 @@ def translate(
         _refuse_unsupported(TABLE[name], values)
     # Known before the rules run, so that no other backend's network or variables apply to it.
     values[BACKEND] = overrides.get("sandbox.backend") or given.get(BACKEND) or _default_backend(values)
+    steps = overrides.get(OWN_STEPS)
+    values[OWN_STEPS] = None if steps is None else load_config(None, {OWN_STEPS: steps}).run.steps
     warnings = _without_effect(given, values) + _unknown(variables)
     path, values[PROMPT_FILE] = values[PROMPT_FILE], None
     if path and "env.system_prompt" not in overrides:
@@ -118,14 +121,18 @@ class _Watched(dict[str, Any]):
 def _config(values: Values, given: Collection[str], overrides: Mapping[str, str]) -> Config:
     settings: dict[str, Any] = dict(COMMON_RULES)
     sources: dict[str, str] = {}
+    # The flags' layout would not add up to another count.
+    skipped = {*overrides, *["learner.per_node"] * ("learner.count" in overrides)}
     for option in (option for option in TABLE.values() if _applies(option, values)):
         for key, rule in option.settings.items():
+            if key in skipped:
+                continue
             watched = _Watched(values)
             try:
                 value = rule(watched)
             except ValueError as error:
                 raise BadInputError(f"{_source(option, watched, given)}: {error}.") from None
-            if value is not None and key not in overrides:
+            if value is not None:
                 settings[key] = value
                 sources.setdefault(key, _source(option, watched, given))
     if not (settings.get("model.name") or overrides.get("model.name")):
@@ -134,6 +141,10 @@ def _config(values: Values, given: Collection[str], overrides: Mapping[str, str]
         return load_config(None, settings | dict(overrides))
     except BadInputError as error:
         key = str(error).split()[0].rstrip(":")
+        if key == "grpo.old_logprobs" and key in sources:
+            raise BadInputError(
+                "--loss_fn dppo: it bounds the change from the sampled probabilities. Pass --use_vllm_logprobs."
+            ) from None
         raise BadInputError(f"{error} It comes from {sources[key]}." if key in sources else str(error)) from None
 
 

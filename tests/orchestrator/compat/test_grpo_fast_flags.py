@@ -148,6 +148,18 @@ def test_sandloops_own_settings_win_and_another_backend_inherits_no_network():
     assert_settings(config, {"run.steps": 3, "env.max_turns": None, "sandbox.network": None, "env.system_prompt": "Hi"})
 
 
+@pytest.mark.parametrize(
+    ("line", "overrides", "expected"),
+    [
+        ("--num_learners_per_node 8 8", {"learner.count": "2"}, {"learner.count": 2, "learner.per_node": []}),
+        ("--total_episodes 10 --warmup_ratio 0.4", {"run.steps": "5"}, {"run.steps": 5, "learner.warmup_steps": 2}),
+        ("--output_dir gs://bucket", {"run.dir": "/here"}, {"run.dir": "/here"}),
+    ],
+)
+def test_a_flag_is_not_held_against_the_setting_that_replaces_it(line, overrides, expected):
+    assert_settings(translated(line, overrides=overrides).config, expected)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_system_prompt_is_the_files_text_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "prompt.txt").write_text("Be brief.\r\nSoyez précis.\r\n", encoding=encoding)
@@ -200,6 +212,7 @@ def test_a_difference_is_told_until_it_is_removed(topic, line, overrides):
         ("--output_dir gs://bucket", "--output_dir: the run folder must be on a disk"),
         ("--load_ref_policy false", "--load_ref_policy: --beta 0.05 needs the reference model"),
         ("--loss_fn tvpo", "--loss_fn tvpo: not supported. Choose one of dapo, cispo, dppo"),
+        ("--loss_fn dppo", "Pass --use_vllm_logprobs."),
         ("--tools python", "--tools python: not supported"),
         ("--tools swerl_sandbox search", "--tools swerl_sandbox search: not supported"),
         ("--vllm_top_p 0.9", "--vllm_top_p 0.9: not supported, since only the temperature"),
