@@ -17,11 +17,15 @@ if [[ ${1:-} == --beaker ]]; then
 fi
 
 commit=$(git rev-parse --short HEAD 2>/dev/null) || commit=unknown
-# Beaker takes each name once, so a name must not stand for two contents.
-if [[ $commit == unknown || -n $(git status --porcelain) ]]; then
-  commit+=-$(date +%Y%m%d-%H%M%S)
-fi
+# A name must not stand for two contents, and Beaker takes each name only once.
+stamp=$(date +%Y%m%d-%H%M%S)
 name=sandloop-$commit
+if [[ $commit == unknown || -n $(git status --porcelain) ]]; then
+  commit+=-$stamp
+  name+=-$stamp
+elif $upload; then
+  name+=-$stamp
+fi
 if [[ $# -gt 0 && $1 != -* ]]; then
   name=$1
   shift

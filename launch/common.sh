@@ -6,6 +6,10 @@ set -euo pipefail
 launch_dir=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 beaker_flags=()
 
+opensandbox_mirror() {
+  echo "${IMAGE_PREFIX:-${SWERL_OPENSANDBOX_IMAGE_PREFIX:-none}}"
+}
+
 # Usage: launch NAME CONFIG [FLAG]... -- [the script's own arguments]
 launch() {
   local name=$1 config=$launch_dir/configs/$2 target=beaker sandloop=sandloop

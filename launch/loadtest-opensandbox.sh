@@ -9,5 +9,5 @@ launch loadtest toy.toml \
   --pool.size 1024 --pool.workers 4 \
   --env.command_timeout 120 \
   --sandbox.backend opensandbox \
-  --sandbox.image_prefix "${IMAGE_PREFIX:-none}" \
+  --sandbox.image_prefix "$(opensandbox_mirror)" \
   -- "$@"

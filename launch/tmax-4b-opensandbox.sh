@@ -9,5 +9,5 @@ beaker_flags=(--max_retries 5)
 launch tmax-4b tmax-4b.toml \
   --run.dir none \
   --sandbox.opensandbox.domain none \
-  --sandbox.image_prefix "${IMAGE_PREFIX:-none}" \
+  --sandbox.image_prefix "$(opensandbox_mirror)" \
   -- "$@"

@@ -6,5 +6,5 @@ source "$(dirname "$0")/common.sh"
 
 launch toy-opensandbox toy.toml \
   --sandbox.backend opensandbox \
-  --sandbox.image_prefix "${IMAGE_PREFIX:-none}" \
+  --sandbox.image_prefix "$(opensandbox_mirror)" \
   -- "$@"

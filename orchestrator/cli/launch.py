@@ -94,6 +94,7 @@ def _add_job_flags(sub: ArgumentParser) -> None:
     _flag(sub, "env", "NAME=VALUE", "a variable for the job; may be repeated", action="append", default=[])
     _flag(sub, "submit_timeout", "S", "for the server to answer (%(default)s)", type=_seconds, default="5m")
     _flag(sub, "loadtest", "N", "in place of training, run N load tests side by side", type=_count(1))
+    _flag(sub, "environment", "NAME", "which of the config's [[environments]] the load tests use")
     for name in _LOAD_FLAGS:
         _flag(sub, name, "X", "as for `sandloop loadtest`")
 
@@ -108,7 +109,8 @@ def _add_beaker_flags(sub: ArgumentParser) -> None:
     _flag(sub, "description", "TEXT", "default: from run.name")
     _flag(sub, "task_name", "NAME", "default: from run.name")
     _flag(sub, "priority", None, "default: %(default)s", choices=_PRIORITIES, default="normal")
-    _flag(sub, "preemptible", None, "it may be preempted, and then resumes", action="store_true")
+    _flag(sub, "preemptible", None, "it may be preempted, and then resumes", action="store_true", default=None)
+    _flag(sub, "no_preemptible", None, "undo --preemptible", action="store_false", dest="preemptible", default=None)
     _flag(sub, "min_runtime", "DURATION", "the same, but only after this long, such as 8h", type=_seconds_with_unit)
     _flag(sub, "timeout", "DURATION", "Beaker ends the job after this long", type=_seconds_with_unit)
     _flag(sub, "max_retries", "N", "after a failure (%(default)s)", type=_count(0), default=0)
@@ -131,15 +133,16 @@ def _draft(arguments: Namespace, overrides: Overrides) -> "Draft":
     from orchestrator.ops.launch.job import LoadTests, draft_job
     from orchestrator.ops.loadtest import Load
 
-    given = {name: value for name in _LOAD_FLAGS if (value := getattr(arguments, name)) is not None}
+    given = {name: value for name in (*_LOAD_FLAGS, "environment") if (value := getattr(arguments, name)) is not None}
     if given and not arguments.loadtest:
         raise BadInputError(f"--{next(iter(given))}: it is for a job with --loadtest N.")
     try:
-        Load.model_validate(dict.fromkeys(_LOAD_FLAGS, 1) | given)
+        Load.model_validate({name: given.get(name, 1) for name in _LOAD_FLAGS})
     except ValidationError as error:
         raise BadInputError(f"--{error.errors()[0]['loc'][0]}: {problem_with_value(error)}") from None
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
-    return draft_job(arguments.config, overrides, LoadTests(arguments.loadtest, flags) if arguments.loadtest else None)
+    load_tests = LoadTests(arguments.loadtest, flags, arguments.environment) if arguments.loadtest else None
+    return draft_job(arguments.config, overrides, load_tests)
 
 
 def _result(job: "Job", fields: dict[str, Any], text: str, ok: bool = True) -> Result:
@@ -165,7 +168,9 @@ def _ray(arguments: Namespace, overrides: Overrides) -> Result:
     from orchestrator.ops.launch.ray_job import RUNS_DIR, RayJob, ray_request
 
     job = name_job(_draft(arguments, overrides), arguments.runs_dir, RUNS_DIR)
-    request = ray_request(job, arguments.address, arguments.env, arguments.secret, arguments.working_dir)
+    request = ray_request(
+        job, arguments.address, arguments.env, arguments.secret, arguments.working_dir, arguments.dry_run
+    )
     fields = {"address": without_url_passwords(request.address)} | request.submission()
     if arguments.dry_run:
         return _result(job, fields, _yaml(fields))

@@ -12,6 +12,8 @@ from tests.support.launching import LAUNCH, run
 STAND_IN = """#!/bin/sh
 case "$*" in
   "buildx version") [ -n "$HAS_BUILDX" ] ;;
+  "rev-parse"*) echo abc1234 ;;
+  "status --porcelain") ;;
   "account whoami"*) echo '[{"name": "ada"}]' ;;
   *) echo "${0##*/} $*" >> "$CALLS"; exit "${STATUS:-0}" ;;
 esac
@@ -48,6 +50,11 @@ def test_an_upload_prints_the_name_for_the_launch(tmp_path):
     done, (_, upload) = build(tmp_path, ["docker", "beaker"], "--beaker", BEAKER_WORKSPACE="team/agents")
     user, name = done.stdout.strip().split("/")
     assert (user, upload) == ("ada", f"beaker image create {name} --name {name} --workspace team/agents")
+
+
+def test_a_clean_commit_can_be_uploaded_again(tmp_path):
+    done, _ = build(tmp_path, ["docker", "beaker", "git"], "--beaker")
+    assert re.fullmatch(r"ada/sandloop-abc1234-\d{8}-\d{6}\n", done.stdout)
 
 
 def test_a_failed_build_uploads_nothing(tmp_path):

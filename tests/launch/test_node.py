@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from orchestrator.ops.launch import node as node_module
+from orchestrator.ops.launch.replicas import Replica
 from tests.support.launching import AWKWARD, NODE, ON_ONE_ADDRESS, private, run, shell
 from tests.support.processes import eventually, running, unique_sleep
 from tests.support.services.fixtures import flags_of, on
@@ -27,6 +29,17 @@ async def main(config):
 
 asyncio.run(main(load_config(None, json.loads(sys.argv[2]))))
 """
+# A head whose clock jumps an hour once the roll call has counted it.
+IMPATIENT = """
+import sys, time
+from pathlib import Path
+from orchestrator.cli.main import main
+
+clock = time.monotonic
+time.monotonic = lambda: clock() + 3600 * (b"1 of 2 nodes have joined" in Path("log").read_bytes())
+sys.exit(main(["launch", "node", "--wait_for_nodes", "400", "-c", "touch ran"]))
+"""
+TWO_REPLICAS = {"BEAKER_REPLICA_COUNT": 2, "BEAKER_LEADER_REPLICA_HOSTNAME": "10.77.0.1"}
 
 
 def test_the_command_gets_its_words_and_gives_the_node_its_status(tmp_path):
@@ -73,17 +86,36 @@ def test_the_janitor_sweeps_a_killed_run_but_not_one_that_another_job_has(servic
     assert not service.remains(run_id)
 
 
-@pytest.mark.parametrize(
-    ("rank", "seconds", "message"),
-    [
-        (1, 1, "After 1 s, no Ray head answers at 10.77.0.1:"),
-        pytest.param(0, 12, "After 12 s, ", marks=pytest.mark.slow),
-    ],
-)
-def test_a_cluster_that_does_not_form_fails_at_the_deadline(root_user, tmp_path, rank, seconds, message):
-    replica = {"BEAKER_REPLICA_RANK": rank, "BEAKER_REPLICA_COUNT": 2, "BEAKER_LEADER_REPLICA_HOSTNAME": "10.77.0.1"}
-    command = private(*ON_ONE_ADDRESS, NODE, "--wait_for_nodes", seconds, "touch", "ran")
-    assert message in run(*command, cwd=tmp_path, status=1, **replica).stderr and not (tmp_path / "ran").exists()
+def test_a_replica_without_a_head_fails_at_the_deadline(root_user, tmp_path):
+    command = private(*ON_ONE_ADDRESS, NODE, "--wait_for_nodes", 1, "touch", "ran")
+    stderr = run(*command, cwd=tmp_path, status=1, BEAKER_REPLICA_RANK=1, **TWO_REPLICAS).stderr
+    assert "After 1 s, no Ray head answers at 10.77.0.1:" in stderr and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_a_head_that_nobody_joins_fails_at_the_deadline(root_user, tmp_path):
+    command = private(*ON_ONE_ADDRESS, "sh", "-c", 'exec python -c "$0" 2>> log', IMPATIENT)
+    run(*command, cwd=tmp_path, status=1, **TWO_REPLICAS)
+    assert "After 400 s, not all 2 nodes have joined." in (tmp_path / "log").read_text()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_replica_joins_a_head_that_answered_only_once(monkeypatch):
+    answers, started = iter(["10.77.0.2", TimeoutError(), ConnectionRefusedError()]), []
+    monkeypatch.setattr(node_module, "reach", lambda *_: next(answers))
+    monkeypatch.setattr(node_module, "Child", lambda _, command, __: started.extend(command))
+    monkeypatch.setattr(node_module.Node, "_ended_service", lambda _: None)
+    monkeypatch.setattr(node_module, "reap_orphans", lambda _: None)
+    monkeypatch.setattr(node_module, "_HEAD_POLL", 0)
+    node = node_module.Node(node_module.NodeSettings([], [], False, 60, 60))
+    assert node._serve(Replica(1, 2, "first", 20000), "10.77.0.1") == 0
+    assert {"--node-ip-address=10.77.0.2", "--address=10.77.0.1:20000"} <= set(started)
+
+
+def test_a_run_on_one_of_several_replicas_needs_their_cluster(tmp_path):
+    command = ["sandloop", "loadtest", "--episodes", 1, "--pool.size", 1]
+    stderr = run(*command, cwd=tmp_path, status=2, **TWO_REPLICAS).stderr
+    assert "RAY_ADDRESS: not set" in stderr and "launch/node.sh" in stderr
 
 
 @pytest.mark.slow

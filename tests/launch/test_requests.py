@@ -15,6 +15,12 @@ TOY = shlex.quote(str(LAUNCH / "configs/toy.toml"))
 ON_WEKA = "--cluster ai2/jupiter ai2/ceres --image ada/sandloop"
 WEKA_RUNS = "/weka/oe-adapt-default/allennlp/deletable_checkpoint_states/ada"
 HOUR = 3600 * 10**9
+UNEVEN = "--learner.count 12 --learner.per_node [6,6] --engine.count 1 --engine.tensor_parallel 4"
+MIXED = """
+model.name = "a/b"
+tasks.path = "c/d"
+environments = [{ name = "one", sandbox.app = "own" }, { name = "two", sandbox.backend = "modal" }]
+"""
 
 
 @pytest.fixture
@@ -99,6 +105,64 @@ def test_one_name_sets_the_folder_the_tag_and_the_run(dry, tmp_path, config, fla
     assert folder.startswith((*mounts, "/output"))
 
 
+@pytest.mark.parametrize(
+    ("flags", "apps"),
+    [
+        ("", ["own", "mixed"]),
+        ("--run.name new", ["new", "new"]),
+        ("--sandbox.app all", ["all", "all"]),
+        ("--run.name new --environments.two.sandbox.app mine", ["new", "mine"]),
+    ],
+)
+def test_each_environment_gets_the_tag_that_is_printed(dry, tmp_path, flags, apps):
+    (tmp_path / "mixed.toml").write_text(MIXED)
+    fields = dry(flags, config="mixed.toml")
+    _, ((_, received),) = as_received(task_of(fields)["arguments"][0], tmp_path)
+    assert [one.sandbox.app for one in received.environments] == apps and set(fields["app"].split(",")) == set(apps)
+
+
+def test_a_load_test_is_of_one_environment(sandloop, dry, tmp_path):
+    (tmp_path / "mixed.toml").write_text(MIXED)
+    for flags in ("", "--environment three"):
+        assert (
+            "Choose one of one, two" in sandloop(f"launch ray mixed.toml --dry-run --loadtest 1 {flags}", status=2).err
+        )
+    fields = dry("--loadtest 1 --environment one", config="mixed.toml")
+    _, ((words, _),) = as_received(task_of(fields)["arguments"][0], tmp_path)
+    assert "--environment=one" in words and "MODAL_TOKEN_ID" not in variables_of(fields)
+
+
+def test_named_hosts_get_weka_and_infiniband_only_from_a_flag(dry):
+    os.environ["BEAKER_CLUSTER"] = "ai2/jupiter"
+    bare, told = dry("--hostname h1 h2"), dry("--hostname h1 h2 --cluster ai2/jupiter")
+    assert not task_of(bare).get("datasets") and "NCCL_IB_HCA" not in str(bare) and bare["run_dir"] == "/output/toy"
+    assert task_of(told)["datasets"] and "NCCL_IB_HCA" in variables_of(told)
+
+
+@pytest.mark.parametrize("target", ["ray --address 127.0.0.1:0", f"beaker {ON_WEKA}"])
+def test_a_recipes_example_hosts_stop_a_real_launch(sandloop, target):
+    os.environ["OPEN_SANDBOX_DOMAIN"] = "sandbox.test"
+    recipe = LAUNCH / "configs/tmax-4b.toml"
+    refusal = sandloop(f"launch {target} --submit_timeout 1", recipe, status=2).err.splitlines()[-1]
+    warnings = sandloop(f"launch {target} --dry-run", recipe).err
+    for host in ("sandbox.example.org", "mirror.example.org/docker-hub"):
+        assert f"{host} is only an example" in refusal and f"{host} is only an example" in warnings
+    assert "wins over OPEN_SANDBOX_DOMAIN (sandbox.test)" in warnings
+    assert ("the weka bucket checkpoints is mounted" in warnings) == target.startswith("beaker")
+    own = "--sandbox.opensandbox.domain https://sandbox.test/ --sandbox.image_prefix example.org.test/hub"
+    assert "sandbox." not in sandloop(f"launch {target} --dry-run {own}", recipe).err
+
+
+def test_a_ray_job_names_what_its_nodes_need_and_has_time_to_sweep(sandloop):
+    line = f"launch ray {TOY} --dry-run --json --sandbox.backend opensandbox"
+    printed = sandloop(line)
+    assert "does not carry OPEN_SANDBOX_DOMAIN, OPEN_SANDBOX_API_KEY." in printed.err
+    grace = int(printed.fields["entrypoint"].split("--grace ")[1].split()[0])
+    assert int(printed.fields["runtime_env"]["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"]) >= grace + 600
+    os.environ |= {"OPEN_SANDBOX_DOMAIN": "sandbox.test", "OPEN_SANDBOX_API_KEY": "value-of-one"}
+    assert not sandloop(f"{line} --secret OPEN_SANDBOX_API_KEY").err
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_the_config_and_its_overrides_reach_the_job_unchanged(sandloop, tmp_path, encoding):
     text = f"# key = old-key\nmodel.name = 'a/b'\ntasks.path = 'c/d'\nenv.system_prompt = '''{AWKWARD}'''\n"
@@ -123,7 +187,8 @@ def test_the_config_and_its_overrides_reach_the_job_unchanged(sandloop, tmp_path
         ("--engine.share_gpu true", 1, 1),
         ("--learner.count 8 --engine.count 24", 4, 8),
         ("--learner.count 8 --engine.count 24 --gpus 4", 8, 4),
-        ("--learner.count 2 --engine.count 2 --engine.tensor_parallel 4", 2, 8),
+        ("--learner.count 2 --engine.count 2 --engine.tensor_parallel 4", 2, 6),
+        ("--learner.count 12 --learner.per_node [6,6] --engine.tensor_parallel 4", 3, 6),
         ("--learner.count 4 --learner.per_node [3,1]", 2, 3),
         ("--run.device cpu", 1, 0),
         ("--loadtest 2", 1, 0),
@@ -162,6 +227,11 @@ def test_secrets_go_by_name_and_addresses_by_value(sandloop, dry):
         (f"beaker --preemptible {ON_WEKA} --run.dir /weka/ours/x --mason {MASON}", "would not outlive"),
         (f"beaker --preemptible {ON_WEKA} --checkpoint.enabled false", "checkpoint.enabled: must be true"),
         ("beaker --num_nodes 2 --gpus 1", "the run needs 4 GPUs (learner.count 2, engine.count 2)"),
+        (f"beaker {UNEVEN} --num_nodes 2 --gpus 8", "which is 10 on each of 2 nodes, not 8"),
+        (f"beaker {UNEVEN} --num_nodes 2", "Give more nodes"),
+        ("beaker --preemptible --cluster a/no-weka", "or pass --no_preemptible"),
+        ("beaker --no_preemptible --min_runtime 2h", "Leave one out"),
+        ("ray --environment a", "--environment: it is for a job with --loadtest"),
         ("beaker --num_nodes 1", "learner.per_node puts learners on 2 nodes"),
         ("beaker --num_nodes 2 --engine.count 30", "which is 16 on each of 2 nodes"),
         ("beaker --num_nodes 0", "should be a whole number from 1"),

@@ -62,6 +62,13 @@ def test_a_script_submits_the_same_job_by_itself_and_through_mason(beaker_servic
         assert config.model.name.endswith(model) if model else config.pool.size == 1024
 
 
+def test_a_script_takes_grpo_fasts_mirror_and_can_be_made_not_preemptible(beaker_service):
+    variables = USER | beaker_service.env | {"IMAGE_PREFIX": "", "SWERL_OPENSANDBOX_IMAGE_PREFIX": "old.test/hub"}
+    run(LAUNCH / "toy-opensandbox.sh", "--cluster", "a/no-weka", "--no_preemptible", **variables)
+    ((task,),) = (one["tasks"] for one in beaker_service.experiments)
+    assert not task["context"].get("preemptible") and "--sandbox.image_prefix=old.test/hub" in task["arguments"][0]
+
+
 def test_secrets_are_looked_up_by_name_and_the_users_own_come_first(beaker_service):
     beaker_service.secrets = ["WANDB_API_KEY", "ada_WANDB_API_KEY", "HF_TOKEN", "MODAL_TOKEN_ID", "other"]
     flags = ["--json", "--sandbox.backend", "modal", "--wandb.enabled", "true", "--secret", "MINE=other"]

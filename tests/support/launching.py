@@ -23,7 +23,7 @@ ON_ONE_ADDRESS = (
     RAY_TMPDIR=/run RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES=500000000 exec "$@" """,
     "sh",
 )
-_NOT_INHERITED = ("BEAKER_", "OPEN_SANDBOX_", "MODAL_", "DOCKER", "WANDB_", "RAY_", "IMAGE_PREFIX")
+_NOT_INHERITED = ("BEAKER_", "OPEN_SANDBOX_", "MODAL_", "DOCKER", "WANDB_", "RAY_", "IMAGE_PREFIX", "SWERL_")
 # In place of sandloop on a node. It runs the commands of `launch node`, and keeps each one's words and config.
 _RECORDER = r"""#!/bin/bash
 [[ $1 == launch ]] || { cp "$2" config.toml; printf '%s\0' "$@" > "run-$(ls | wc -l)"; exit; }

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from actors.errors import BadInputError
 from actors.redaction import redact
-from orchestrator.config import Config
 from orchestrator.ops.launch.job import Draft, Job, as_tag, name_job
-from orchestrator.ops.launch.variables import check_name, needed_secrets, plain_variables
+from orchestrator.ops.launch.sizing import training_size
+from orchestrator.ops.launch.variables import check_hosts, check_name, lacks_a_server, needed_secrets, plain_variables
 
 log = logging.getLogger("sandloop")
 
@@ -27,7 +27,6 @@ _USUAL_BUCKETS = ("oe-adapt-default", "oe-training-default")
 _WEKA_HOME = "/weka/oe-adapt-default/allennlp"
 _INFINIBAND = {"NCCL_SOCKET_IFNAME": "ib", "NCCL_IB_HCA": "^=mlx5_bond_0"}
 _SUBCONTAINERS = {"BEAKER_ALLOW_SUBCONTAINERS": "1", "BEAKER_SKIP_DOCKER_SOCKET": "1"}
-_GPUS_A_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -64,14 +63,20 @@ class BeakerRequest:
 def beaker_request(draft: Draft, flags: Namespace) -> BeakerRequest:
     config = draft.config
     clusters = flags.cluster or os.environ.get("BEAKER_CLUSTER", "").replace(",", " ").split()
-    has_weka = bool(clusters) and _WEKA_CLUSTERS.issuperset(clusters)
+    # The hosts need not be in the default cluster.
+    known = flags.cluster if flags.hostname else clusters
+    has_weka = bool(known) and _WEKA_CLUSTERS.issuperset(known)
     job = name_job(draft, flags.runs_dir, _runs_dir(has_weka, flags.weka))
     buckets = _buckets(job, has_weka, flags)
     datasets = _datasets(flags.beaker_datasets)
-    # Past its minimum runtime, any job may be preempted.
+    if flags.preemptible is False and flags.min_runtime is not None:
+        raise BadInputError("--no_preemptible: past its --min_runtime, any job may be preempted. Leave one out.")
     preemptible = flags.preemptible or flags.min_runtime is not None
     _check_storage(job, [f"/weka/{bucket}" for bucket in buckets], datasets, preemptible)
-    nodes, gpus = _size(draft, flags.num_nodes, flags.gpus)
+    if draft.load_tests:
+        nodes, gpus = flags.num_nodes or 1, flags.gpus or 0
+    else:
+        nodes, gpus = training_size(config, flags.num_nodes, flags.gpus)
     variables = plain_variables(config, flags.env)
     secrets = _secrets(flags.secret)
     variables = {name: value for name, value in variables.items() if name not in secrets}
@@ -79,12 +84,12 @@ def beaker_request(draft: Draft, flags: Namespace) -> BeakerRequest:
     podman = "DOCKER_HOST" not in variables and any(s.backend == "docker" and not s.docker.hosts for s in sandboxes)
     image = flags.image or os.environ.get("BEAKER_IMAGE", "")
     site = {"HF_HUB_CACHE": f"{_WEKA_HOME}/.cache/hub"} | (_INFINIBAND if nodes > 1 else {}) if has_weka else {}
-    needs_domain = any(one.backend == "opensandbox" and not one.opensandbox.domain for one in sandboxes)
+    check_hosts(config, variables, flags.dry_run)
     if not clusters and (flags.mason or not flags.hostname):
         _missing("--cluster: not given, and BEAKER_CLUSTER is not set.", flags.dry_run)
     if not image:
         _missing("--image: not given, and BEAKER_IMAGE is not set. launch/build-image.sh makes one.", flags.dry_run)
-    if needs_domain and "OPEN_SANDBOX_DOMAIN" not in variables | secrets:
+    if lacks_a_server(config, variables | secrets):
         _missing("sandbox.opensandbox.domain: not set, nor is OPEN_SANDBOX_DOMAIN.", flags.dry_run)
     return BeakerRequest(
         job=job,
@@ -137,9 +142,12 @@ def _buckets(job: Job, has_weka: bool, flags: Namespace) -> list[str]:
         return usual
     if wrong := [bucket for bucket in flags.weka if not re.fullmatch(r"\w[\w.-]*", bucket)]:
         raise BadInputError(f"--weka: should be a bucket's name, such as {_USUAL_BUCKETS[0]}, not {wrong[0]!r}.")
-    paths = [job.run_dir, *map(posixpath.normpath, job.draft.paths.values())]
-    named = [path.split("/")[2] for path in paths if path.startswith("/weka/")]
-    return list(dict.fromkeys([*usual, *flags.weka, *named]))
+    buckets = list(dict.fromkeys([*usual, *flags.weka]))
+    for key, given in {"run.dir": job.run_dir, **job.draft.paths}.items():
+        if (path := posixpath.normpath(given)).startswith("/weka/") and (bucket := path.split("/")[2]) not in buckets:
+            log.warning("%s is %s, so the weka bucket %s is mounted. It must exist.", key, path, bucket)
+            buckets.append(bucket)
+    return buckets
 
 
 def _datasets(given: Sequence[str]) -> dict[str, str]:
@@ -172,45 +180,15 @@ def _check_storage(job: Job, lasting: Sequence[str], datasets: Iterable[str], pr
             )
             raise BadInputError(
                 f"run.dir: {job.run_dir} would not outlive this preemptible job, so each preemption would lose all "
-                f"its training. Put it {where}."
+                f"its training. Put it {where}, or pass --no_preemptible and no --min_runtime."
             )
         if not job.draft.config.checkpoint.enabled:
-            raise BadInputError("checkpoint.enabled: must be true for a preemptible job, or it could not resume.")
+            raise BadInputError(
+                "checkpoint.enabled: must be true for a preemptible job, or it could not resume. Turn it on, or pass "
+                "--no_preemptible and no --min_runtime."
+            )
     if not _inside(job.run_dir, [*lasting, RESULTS]):
         log.warning("run.dir: %s is neither on weka nor in %s, so it goes when the job ends.", job.run_dir, RESULTS)
     for key, path in job.draft.paths.items():
         if os.path.exists(os.path.expanduser(path)) and not _inside(path, [*lasting, *datasets]):
             log.warning("%s: %s is not sent. The image, weka or --beaker_datasets must have it.", key, path)
-
-
-def _gpus_needed(config: Config) -> int:
-    engine, learners = config.engine, config.learner.count
-    engines = 0 if engine.kind == "scripted" else engine.count * engine.tensor_parallel
-    return max(engines, learners) if engine.share_gpu else engines + learners
-
-
-def _size(draft: Draft, nodes: int | None, gpus: int | None) -> tuple[int, int]:
-    """The nodes, and the GPUs of each. What was not given is the least that fits the run."""
-    config = draft.config
-    if draft.load_tests:
-        return nodes or 1, gpus or 0
-    spread = config.learner.per_node
-    if nodes and nodes < len(spread):
-        raise BadInputError(f"--num_nodes is {nodes}, but learner.per_node puts learners on {len(spread)} nodes.")
-    if config.run.device == "cpu" or (gpus == 0 and config.run.device == "auto"):
-        return nodes or len(spread) or 1, gpus or 0
-    needed, parallel = _gpus_needed(config), config.engine.tensor_parallel
-    nodes = nodes or max(-(-needed // (gpus or _GPUS_A_NODE)), len(spread))
-    # An engine's GPUs are all on one node.
-    least = max([-(-needed // (nodes * parallel)) * parallel, *spread])
-    if gpus is not None and (gpus * nodes < needed or gpus < max([parallel, *spread])):
-        raise BadInputError(
-            f"--gpus: the run needs {needed} GPUs (learner.count {config.learner.count}, engine.count "
-            f"{config.engine.count}), which is {least} on each of {nodes} nodes, not {gpus}."
-        )
-    if gpus is None and least > _GPUS_A_NODE:
-        raise BadInputError(
-            f"--num_nodes: the run needs {needed} GPUs, which is {least} on each of {nodes} nodes. Give more nodes, "
-            "or --gpus if yours have that many."
-        )
-    return nodes, gpus or least

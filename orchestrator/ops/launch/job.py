@@ -32,6 +32,7 @@ class LoadTests:
 
     count: int
     flags: Sequence[str]
+    environment: str | None
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ class Draft:
         config = self.config
         paths = {"model.name": config.model.name, "eval.path": config.eval.path}
         for source, part in config.parts().items():
-            section = f"environments.{source}.tasks" if source else "tasks"
-            paths |= {f"{section}.path": part.tasks.path, f"{section}.data": part.tasks.data}
+            paths |= {_key(source, "tasks.path"): part.tasks.path, _key(source, "tasks.data"): part.tasks.data}
         return {key: path for key, path in paths.items() if path and not self.load_tests}
 
 
@@ -59,7 +59,12 @@ class Job:
     draft: Draft
     name: str
     run_dir: str
-    app: str
+    apps: Mapping[str, str]
+    """The sandboxes' tags, by environment."""
+
+    @property
+    def app(self) -> str:
+        return ",".join(dict.fromkeys(self.apps.values()))
 
     @property
     def tag(self) -> str:
@@ -79,8 +84,9 @@ class Job:
         """For any POSIX shell, on every node."""
         node = ["sandloop", "launch", "node", "--grace", str(self.grace), *node_flags]
         load = self.draft.load_tests
+        apps = {_key(source, "sandbox.app"): app for source, app in self.apps.items()}
         for name, folder in self.runs().items():
-            settings = {**self.draft.overrides, "run.name": name, "run.dir": folder, "sandbox.app": self.app}
+            settings = {**self.draft.overrides, "run.name": name, "run.dir": folder, **apps}
             flags = [*(load.flags if load else ()), *(f"--{key}={value}" for key, value in settings.items())]
             run = f'sandloop {"loadtest" if load else "train"} "$SANDLOOP_CONFIG" {shlex.join(flags)}'
             node += [f"--sweep={folder}", "-c", run]
@@ -91,6 +97,10 @@ class Job:
         if (size := len(command.encode(errors="replace"))) > _MAX_COMMAND:
             raise BadInputError(f"The config makes a command of {size:,} bytes; the limit is {_MAX_COMMAND:,}.")
         return command
+
+
+def _key(environment: str, key: str) -> str:
+    return f"environments.{environment}.{key}" if environment else key
 
 
 def as_tag(name: str) -> str:
@@ -104,7 +114,11 @@ def draft_job(source: str, overrides: Mapping[str, str], load_tests: LoadTests |
     # Parsed and written again, which leaves the comments behind: they can hold an old key.
     tables = parse_toml((path if path.is_file() else RECIPES[source]).read_bytes(), source)
     refuse_secrets_in([tables, dict(overrides), config.model_dump(mode="json", exclude_unset=True)])
-    if not load_tests:
+    if load_tests:
+        config.part(load_tests.environment)  # Refuses what the node would.
+        tested = [one for one in config.environments if one.name == (load_tests.environment or one.name)]
+        config = config.model_copy(update={"environments": tested})
+    else:
         plan_training(_without_files(config), download=False)
     return Draft(config, tomli_w.dumps(tables), overrides, load_tests)
 
@@ -140,5 +154,8 @@ def name_job(draft: Draft, runs_dir: str | None, default_runs_dir: str) -> Job:
     if not folder or ("run.dir" not in given and (renamed or runs_dir)):
         beside = posixpath.dirname(folder.rstrip("/")) if folder else default_runs_dir
         folder = posixpath.join(runs_dir or beside, name)
-    keeps_app = "sandbox.app" in given or ("app" in config.sandbox.model_fields_set and not renamed)
-    return Job(draft, name, posixpath.normpath(folder), config.sandbox.app if keeps_app else as_tag(name))
+    apps = {}
+    for source, part in config.parts().items():
+        from_file = part.sandbox.app if "app" in part.sandbox.model_fields_set and not renamed else None
+        apps[source] = given.get(_key(source, "sandbox.app")) or given.get("sandbox.app") or from_file or as_tag(name)
+    return Job(draft, name, posixpath.normpath(folder), apps)

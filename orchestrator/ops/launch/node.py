@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from actors.errors import BadInputError, RunError
 from orchestrator.cluster.ray_environment import joins_a_cluster
@@ -25,6 +26,7 @@ from orchestrator.signals import Interrupted
 
 log = logging.getLogger("sandloop")
 
+T = TypeVar("T")
 _RAY_DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # At Ray's default of 15, sandboxes and the driver would starve the learner.
@@ -48,6 +50,10 @@ class NodeSettings:
     grace: float
 
 
+def _way_to(ip: str, port: int) -> str | None:
+    return answer if isinstance(answer := reach(ip, port), str) else None
+
+
 class Node:
     def __init__(self, settings: NodeSettings) -> None:
         self._settings = settings
@@ -69,8 +75,7 @@ class Node:
                 self._start_podman(Path(sockets, "podman.sock"))
             if replica and replica.count > 1:
                 os.environ.update(_RAY_DEFAULTS | dict(os.environ))
-                self._await(replica.leader_ip, f"the name {replica.leader} was not found")
-                head_ip = replica.leader_ip() or replica.leader
+                head_ip = self._await(replica.leader_ip, f"the name {replica.leader} was not found")
                 if replica.rank:
                     return self._serve(replica, head_ip)
                 self._lead(replica, head_ip)
@@ -80,17 +85,22 @@ class Node:
         ended = next((service for service in self._services if service.status is not None), None)
         return f"{ended.name} ended on this node, with status {ended.status}." if ended else None
 
-    def _await(self, condition: Callable[[], object], otherwise: str) -> None:
-        """A wait of the start, all of which has one deadline."""
-        met = wait_until(
-            lambda: self._signal or self._ended_service() or condition(), self._start_by - time.monotonic()
-        )
+    def _await(self, find: Callable[[], T | None], otherwise: str) -> T:
+        """A wait of the start, all of which has one deadline. Returns what it found, since asking again may fail."""
+        found: T | None = None
+
+        def over() -> object:
+            nonlocal found
+            return self._signal or self._ended_service() or (found := find())
+
+        wait_until(over, self._start_by - time.monotonic())
         if self._signal:
             raise Interrupted(self._signal)
         if problem := self._ended_service():
             raise RunError(problem)
-        if not met:
+        if not found:
             raise RunError(f"After {self._settings.wait_for_nodes:g} s, {otherwise}.")
+        return found
 
     def _start_podman(self, socket: Path) -> None:
         if not shutil.which("podman"):
@@ -101,10 +111,10 @@ class Node:
         os.environ["DOCKER_HOST"] = url
 
     def _lead(self, replica: Replica, ip: str) -> None:
-        if isinstance(reach(ip, replica.port), str):
+        if _way_to(ip, replica.port):
             raise RunError(f"Port {replica.port} of {replica.leader} is in use, so Ray cannot start there.")
         self._services.append(Child("Ray", ray_start(replica, ip, ip), os.environ))
-        self._await(lambda: isinstance(reach(ip, replica.port), str), "Ray has not started")
+        self._await(lambda: _way_to(ip, replica.port), "Ray has not started")
         os.environ["RAY_ADDRESS"] = f"{ip}:{replica.port}"
         command = [sys.executable, "-P", "-m", "orchestrator.ops.launch.roll_call", str(replica.count)]
         roll_call = Child("the roll call", command, os.environ)
@@ -119,9 +129,8 @@ class Node:
         """Ends well when the head does, for any reason: the head's status is the job's, and it may be sweeping."""
         head = f"{replica.leader}:{replica.port}"
         log.info("Replica %d of %d waits for the Ray head at %s.", replica.rank, replica.count, head)
-        self._await(lambda: isinstance(reach(head_ip, replica.port), str), f"no Ray head answers at {head}")
-        if isinstance(own_ip := reach(head_ip, replica.port), str):
-            self._services.append(Child("Ray", ray_start(replica, head_ip, own_ip), os.environ))
+        own_ip = self._await(lambda: _way_to(head_ip, replica.port), f"no Ray head answers at {head}")
+        self._services.append(Child("Ray", ray_start(replica, head_ip, own_ip), os.environ))
         heard, leave_by = time.monotonic(), math.inf
         while time.monotonic() < leave_by:
             problem, answer = self._ended_service(), reach(head_ip, replica.port)

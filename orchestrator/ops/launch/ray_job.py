@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -18,13 +19,23 @@ from actors.plugins import require_extra
 from actors.redaction import redact, without_url_passwords
 from orchestrator.ops.launch.deadline import within
 from orchestrator.ops.launch.job import Job
-from orchestrator.ops.launch.variables import check_name, plain_variables
+from orchestrator.ops.launch.sweeping import JANITOR_TIMEOUT
+from orchestrator.ops.launch.variables import (
+    DOMAIN,
+    check_hosts,
+    check_name,
+    lacks_a_server,
+    needed_secrets,
+    plain_variables,
+)
 
 log = logging.getLogger("sandloop")
 
 T = TypeVar("T")
 RUNS_DIR = "~/sandloop-runs"
 _LOCAL_SERVER = "http://127.0.0.1:8265"
+_POLL = 10.0
+_WAIT_FOR_LAST_LINES = 30.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class RayRequest:
 
 
 def ray_request(
-    job: Job, address: str | None, env: Sequence[str], secrets: Sequence[str], working_dir: str | None
+    job: Job, address: str | None, env: Sequence[str], secrets: Sequence[str], working_dir: str | None, dry_run: bool
 ) -> RayRequest:
     for name in secrets:
         if not os.environ.get(check_name("--secret", name.partition("=")[0])) or "=" in name:
@@ -58,8 +69,14 @@ def ray_request(
     for key, path in job.draft.paths.items():
         if not working_dir and not os.path.isabs(path) and os.path.exists(path):
             log.warning("%s: %s is not sent. Pass --working_dir, or a path that the nodes have.", key, path)
+    config = job.draft.config
     # Ray's default gives a stopped job three seconds, in which it can neither save nor destroy its sandboxes.
-    variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(job.grace)} | plain_variables(job.draft.config, env)
+    stop_wait = job.grace + JANITOR_TIMEOUT * len(job.runs()) * len(config.parts())
+    variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(stop_wait)} | plain_variables(config, env)
+    check_hosts(config, variables, dry_run)
+    sent = [*variables, *secrets]
+    if unsent := [DOMAIN] * lacks_a_server(config, sent) + needed_secrets(config, sent):
+        log.warning("The job does not carry %s. Set each on the nodes, or pass --secret NAME.", ", ".join(unsent))
     submission_id = f"{job.tag}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     return RayRequest(_server(address), submission_id, job.command(), variables, secrets, working_dir)
 
@@ -98,21 +115,51 @@ class RayJob:
         return f"`ray job {verb} --address {self._address} {self._request.submission_id}`"
 
     def submit(self) -> None:
-        self._ask(lambda: self._client.submit_job(**self._request.submission(os.environ.__getitem__)))
+        try:
+            self._ask(lambda: self._client.submit_job(**self._request.submission(os.environ.__getitem__)))
+        except RunError as error:
+            raise RunError(
+                f"{str(error).rstrip('.')}. The job may have arrived, so try {self.hint('status')} before you submit "
+                "it again."
+            ) from None
 
     def follow(self) -> tuple[str, int | None]:
         """Copies the job's log to stderr until it ends. Returns Ray's status, and the exit status if it has one."""
-        try:
-            asyncio.run(self._copy_log())
-        except (aiohttp.ClientError, OSError, RuntimeError) as error:
-            log.warning("The job's log broke off: %s", redact(str(error)))
-        info = self._ask(lambda: self._client.get_job_info(self._request.submission_id))
-        if not info.status.is_terminal():
-            raise RunError(f"The job is still running. Follow it with {self.hint('logs --follow')}.")
+        # The log's stream has no timeout, and can stay open after the job or the server has gone.
+        copying = threading.Thread(target=self._copy_log, daemon=True)
+        copying.start()
+        while True:
+            streaming = copying.is_alive()
+            if (info := self._info()).status.is_terminal():
+                break
+            if not streaming:
+                raise RunError(f"The job is still running. Follow it with {self.hint('logs --follow')}.")
+            copying.join(_POLL)
+        copying.join(_WAIT_FOR_LAST_LINES)
+        if copying.is_alive():
+            log.warning("The job has ended, but its log has not. Read all of it with %s.", self.hint("logs"))
         if info.status == "FAILED" and info.driver_exit_code is None:
             log.warning("%s", redact(info.message or ""))  # It never started, so it has no log.
         return str(info.status), info.driver_exit_code
 
-    async def _copy_log(self) -> None:
-        async for lines in self._client.tail_job_logs(self._request.submission_id):
-            print(redact(lines), end="", file=sys.stderr, flush=True)
+    def _info(self) -> Any:
+        """One failed request must not end the following of a job that runs for days."""
+        give_up = time.monotonic() + self._patience
+        while True:
+            try:
+                return self._ask(lambda: self._client.get_job_info(self._request.submission_id))
+            except RunError as error:
+                if time.monotonic() + _POLL >= give_up:
+                    hint = self.hint("logs --follow")
+                    raise RunError(f"{str(error).rstrip('.')}. The job may still be running: try {hint}.") from None
+            time.sleep(_POLL)
+
+    def _copy_log(self) -> None:
+        async def copy() -> None:
+            async for lines in self._client.tail_job_logs(self._request.submission_id):
+                print(redact(lines), end="", file=sys.stderr, flush=True)
+
+        try:
+            asyncio.run(copy())
+        except (aiohttp.ClientError, OSError, RuntimeError) as error:
+            log.warning("The job's log broke off: %s", redact(str(error)))

@@ -12,7 +12,7 @@ from orchestrator.ops.launch.children import Child, end, wait_until
 
 log = logging.getLogger("sandloop")
 
-_TIMEOUT = 600.0
+JANITOR_TIMEOUT = 600
 
 
 class Sweep:
@@ -50,7 +50,7 @@ class Sweep:
     def _janitor(self, environment: str) -> bool:
         command = [sys.executable, "-P", "-m", "sandloop", "janitor", "--run", str(self._folder)]
         janitor = Child("the janitor", command + ["--environment", environment] * bool(environment), os.environ)
-        wait_until(lambda: janitor.status is not None, _TIMEOUT)
+        wait_until(lambda: janitor.status is not None, JANITOR_TIMEOUT)
         end([janitor], grace=10)
         return janitor.status == 0
 

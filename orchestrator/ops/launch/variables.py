@@ -1,17 +1,22 @@
 """A job's environment variables. Whoever can see a job can read its spec, so no secret's value gets into one."""
 
+import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from actors.errors import BadInputError
 from actors.redaction import SECRET_NAME, redact
 from orchestrator.config import Config
 
+log = logging.getLogger("sandloop")
+
+DOMAIN = "OPEN_SANDBOX_DOMAIN"
+_EXAMPLE_HOST = re.compile(r"(\w+://)?([\w-]+\.)*example\.(org|com|net)\.?([:/]|$)", re.IGNORECASE)
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _WITH_IMAGES = ("opensandbox", "modal", "docker", "apptainer")
-_PLAIN = {"opensandbox": ("OPEN_SANDBOX_DOMAIN",), "modal": ("MODAL_ENVIRONMENT",)}
+_PLAIN = {"opensandbox": (DOMAIN,), "modal": ("MODAL_ENVIRONMENT",)}
 _WANDB = ("WANDB_ENTITY", "WANDB_PROJECT", "WANDB_TAGS", "WANDB_BASE_URL")
 _SECRETS = {
     "opensandbox": ("OPEN_SANDBOX_API_KEY",),
@@ -63,3 +68,30 @@ def needed_secrets(config: Config, variables: Iterable[str]) -> list[str]:
     names = [name for backend in _backends(config) for name in _SECRETS.get(backend, ())]
     names += ["DOCKER_PAT"] * ("DOCKERHUB_USERNAME" in variables) + ["WANDB_API_KEY"] * config.wandb.enabled
     return [name for name in names if name not in variables]
+
+
+def lacks_a_server(config: Config, variables: Collection[str]) -> bool:
+    sandboxes = (part.sandbox for part in config.parts().values())
+    return DOMAIN not in variables and any(s.backend == "opensandbox" and not s.opensandbox.domain for s in sandboxes)
+
+
+def check_hosts(config: Config, variables: Mapping[str, str], dry_run: bool) -> None:
+    """The recipes name example hosts, and the job would send its key to the config's server."""
+    problems = []
+    for source, part in config.parts().items():
+        sandbox, section = part.sandbox, f"environments.{source}.sandbox" if source else "sandbox"
+        domain = sandbox.opensandbox.domain if sandbox.backend == "opensandbox" else None
+        mirror = sandbox.image_prefix if sandbox.backend in _WITH_IMAGES else None
+        if domain and _server(domain) != _server(other := variables.get(DOMAIN, domain)):
+            log.warning("%s.opensandbox.domain is %s, which wins over %s (%s).", section, domain, DOMAIN, other)
+        for key, value, unset in (("opensandbox.domain", domain, DOMAIN), ("image_prefix", mirror, "no mirror")):
+            if value and _EXAMPLE_HOST.match(value.strip()):
+                problems.append(f"{section}.{key}: {value} is only an example. Set your own, or none for {unset}.")
+    if problems and not dry_run:
+        raise BadInputError(" ".join(problems))
+    for problem in problems:
+        log.warning("%s A real launch is refused.", problem)
+
+
+def _server(domain: str) -> str:
+    return domain.strip().lower().removeprefix("https://").rstrip("/")
