@@ -40,7 +40,7 @@ def weights_of(trainer):
 def _as_for_a_large_model(config_of, *arguments, **keywords):
     """Left alone, ZeRO-3 would keep every weight of a tiny model whole, and never release or prefetch one."""
     config = config_of(*arguments, **keywords)
-    limits = {"param_persistence_threshold": 200, "max_reuse_distance": 0, "prefetch_bucket_size": 50_000}
+    limits = {"param_persistence_threshold": 200, "max_reuse_distance": 0, "prefetch_bucket_size": 5000}
     config["zero_optimization"] |= {f"stage3_{name}": value for name, value in limits.items()}
     return config
 
