@@ -36,8 +36,10 @@ PLAN = plan_training(load_config("quickstart"))
 CONFIG = PLAN.config
 TARGET, MIN_STEPS, MAX_STEPS = 0.6, 6, CONFIG.run.steps
 BATCH = CONFIG.grpo.prompts_per_step * CONFIG.grpo.samples_per_prompt
+# The recipe's one step ahead leaves a core idle now and then.
+AHEAD = 2
 # Active sampling would give sandloop more episodes a step than TRL gets.
-OURS = {"grpo.active_sampling": "false", "eval.every": "0", "checkpoint.enabled": "false"}
+OURS = {"grpo.active_sampling": "false", "grpo.async_steps": AHEAD, "eval.every": "0", "checkpoint.enabled": "false"}
 _LEAN = {"gradient_checkpointing": False, "pad_to_multiple_of": None}
 _PAGED = {"page_size": 16, "num_blocks": 2048, "max_batch_tokens": 512}
 _BATCHING = _LEAN | {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _PAGED}
@@ -141,7 +143,7 @@ def sandloop_steps(folder: Path, seed: int) -> Iterator[Step]:
 def sandloop_step_seconds(folder: Path, seed: int, steps: int) -> list[float]:
     """From a run that saves nothing: sampling goes on during a save, so its time could not be taken off."""
     # The last steps of a run are short, as they have nothing left to sample.
-    run_sandloop(folder, seed, steps + CONFIG.grpo.async_steps + 1, export_every=0)
+    run_sandloop(folder, seed, steps + AHEAD + 1, export_every=0)
     return [row["time/total"] for row in read_lines(folder / "metrics.jsonl") if 0 < row["training_step"] <= steps]
 
 
