@@ -27,6 +27,8 @@ def behind_a_public_address(service, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
+@pytest.mark.timeout(1600)
 @on("bubblewrap", "huggingface")
 def test_each_real_agent_completes_a_training_step_with_the_small_model(
     tmp_path, smollm, service, backend_name, monkeypatch
@@ -48,7 +50,7 @@ def test_each_real_agent_completes_a_training_step_with_the_small_model(
     }
     with contextlib.ExitStack() as stack:
         remote = backend_name == "huggingface" and stack.enter_context(behind_a_public_address(service, monkeypatch))
-        run = Run(tmp_path, "train", "agents.toml", settings=settings | (remote or {})).finish()
+        run = Run(tmp_path, "train", "agents.toml", settings=settings | (remote or {})).finish(seconds=1500)
     rows, (step,) = run.episodes("step-*"), run.metrics
     assert sorted(row["task_id"].partition("/")[0] for row in rows) == sorted([*PRESETS] * 2), run.stderr
     assert all(row["advantage"] and 0 < sum(row["loss_mask"]) <= 12 and row["grader_exit_code"] == 0 for row in rows)
