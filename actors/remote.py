@@ -14,6 +14,7 @@ import ray
 from ray.exceptions import RayError
 
 from actors.errors import ActorLostError, BadInputError, EpisodeError, RunError
+from actors.imports import heavy_imports
 from actors.redaction import redact
 from actors.stacks import format_stacks
 
@@ -51,8 +52,7 @@ class Shell:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         # Each step on a CPU allocates its gradients anew. Huge pages spare it most of the page faults.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        self._name = name
-        self._build: Callable[[], Any] = lambda: pkgutil.resolve_name(factory)(*arguments)
+        self._name, self._factory, self._arguments = name, factory, arguments
         self._part: Any = None
 
     def __repr__(self) -> str:
@@ -61,7 +61,9 @@ class Shell:
     async def call(self, method: str, *arguments: Any) -> Any:
         try:
             if self._part is None:
-                self._part = self._build()
+                with heavy_imports():
+                    build = pkgutil.resolve_name(self._factory)
+                self._part = build(*self._arguments)
             fetched = [await asyncio.gather(*a.references) if isinstance(a, Fetch) else a for a in arguments]
             return await getattr(self._part, method)(*fetched)
         except (BadInputError, RunError, EpisodeError) as error:

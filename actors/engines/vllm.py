@@ -19,6 +19,7 @@ from actors.engines.settings import EngineSpec
 from actors.engines.vllm_worker import WeightLoader
 from actors.engines.vocabulary import load_vocabulary
 from actors.errors import EngineLostError
+from actors.imports import heavy_imports
 from actors.modeling.loading import load_config
 from actors.modeling.weights import tensors_in
 from actors.plugins import require_extra
@@ -47,8 +48,9 @@ class VllmEngine:
             os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(math.ceil(spec.settings.cache / (1 << 30)))
             os.environ["OMP_NUM_THREADS"] = str(spec.hardware.threads())
             os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        from vllm import AsyncEngineArgs
-        from vllm.v1.engine.async_llm import AsyncLLM
+        with heavy_imports():
+            from vllm import AsyncEngineArgs
+            from vllm.v1.engine.async_llm import AsyncLLM
 
         options, config = spec.settings.options, await asyncio.to_thread(load_config, spec.model)
         # Of a model that can also see, such as Qwen3.5, the learner holds and sends only the language model.

@@ -16,6 +16,7 @@ import ray
 from numpy.typing import NDArray
 
 from actors.errors import RunError
+from actors.imports import heavy_imports
 from actors.learner import shipping
 from actors.learner.settings import LearnerSpec
 from actors.records import Batch, Broadcast
@@ -47,8 +48,12 @@ class Learner:
     async def start(self, host: str, port: int) -> None:
         def start() -> None:
             # The driver imports this module, and should not pay for torch.
-            from actors.learner.ranks import join_ranks
-            from actors.learner.trainer import Trainer
+            with heavy_imports():
+                from actors.learner.ranks import join_ranks
+                from actors.learner.trainer import Trainer
+                from actors.learner.zero import import_deepspeed
+
+                import_deepspeed(self._spec.hardware.device)
 
             # Left alone, gloo uses whatever the host's name resolves to, which other nodes often cannot reach.
             for interface, addresses in psutil.net_if_addrs().items():

@@ -19,8 +19,8 @@ def import_deepspeed(device: str) -> Any:
     os.environ["DS_ACCELERATOR"] = device
     import deepspeed
 
-    # It would compile this shared-memory op on first use, which takes a minute and a C++ compiler. gloo will do.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # We use none of its compiled ops. It would probe them all, and build one for shared memory, which needs a compiler.
+    deepspeed.ops.__compatible_ops__ = {}
     return deepspeed
 
 
