@@ -1,6 +1,5 @@
 """The commands that need Ray. It is imported only once the input has passed every check that can do without it."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from actors.modeling.settings import ModelSettings
@@ -15,7 +14,7 @@ from orchestrator.cluster.ray_environment import (
 from orchestrator.config import Config
 from orchestrator.evaluation import Evaluation
 from orchestrator.ops.loadtest import Load, Verdict, plan_load
-from orchestrator.plan import Plan, locate_model, plan_evaluation, plan_training
+from orchestrator.plan import Plan, plan_evaluation, plan_training, refuse_unknown_model
 from orchestrator.run_folder import TrainingResult
 from orchestrator.signals import run_until_signalled
 
@@ -24,8 +23,8 @@ def train(config: Config) -> TrainingResult:
     """Raises `BadInputError`, `RunError`, or `KeyboardInterrupt` once everything is cleaned up."""
     plan = plan_training(config)
     refuse_unusable_folder(config.run.folder)
-    plan = ready_for_ray(plan)
     refuse_other_experiment(config.run.folder, plan.config)
+    prepare_for_ray(plan)
     from orchestrator.wiring import run_training
 
     return run_until_signalled(run_training(plan))
@@ -33,7 +32,7 @@ def train(config: Config) -> TrainingResult:
 
 def evaluate(config: Config) -> tuple[Evaluation, Path]:
     """Also returns the folder of its episodes, which is a new one under the run folder's `evals/`."""
-    plan = ready_for_ray(plan_evaluation(config))
+    prepare_for_ray(plan := plan_evaluation(config))
     from orchestrator.wiring import run_evaluation
 
     return run_until_signalled(run_evaluation(plan))
@@ -41,13 +40,13 @@ def evaluate(config: Config) -> tuple[Evaluation, Path]:
 
 def loadtest(config: Config, load: Load) -> Verdict:
     no_model = config.model_copy(update={"model": ModelSettings()})
-    plan = ready_for_ray(plan_load(no_model, load))
+    prepare_for_ray(plan := plan_load(no_model, load))
     from orchestrator.wiring import run_loadtest
 
     return run_until_signalled(run_loadtest(plan, load))
 
 
-def ready_for_ray(plan: Plan) -> Plan:
+def prepare_for_ray(plan: Plan) -> None:
     """The checks that need the network or this machine's programs, and so are not part of a dry run."""
     refuse_a_replica_without_its_cluster()
     if plan.config.wandb.enabled:
@@ -59,5 +58,5 @@ def ready_for_ray(plan: Plan) -> Plan:
             require_extra("learner.lora_rank", "lora", "peft")
         for source, part in plan.config.parts().items():
             run_until_signalled(check_backend(part.sandbox, plan.tasks_of(source)))
+    refuse_unknown_model(plan.config.model)
     prepare_ray_environment()
-    return replace(plan, config=locate_model(plan.config))

@@ -1,6 +1,5 @@
 """Everything about a run that can be read and checked before Ray starts."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from actors.engines.settings import ENGINES
 from actors.envs.loading import LoadedEnvironment
 from actors.errors import BadInputError
+from actors.modeling.settings import ModelSettings
 from actors.plugins import resolve
 from actors.records import Task
 from actors.sandboxes.settings import BACKENDS
@@ -198,19 +198,16 @@ def _check_model(config: Config, needed: bool) -> None:
         raise BadInputError(f"model.name: {name}: no such folder.")
 
 
-def locate_model(config: Config) -> Config:
-    """Makes a folder's path absolute, for actors that start elsewhere, or asks the Hub whether it has the model."""
-    model = config.model
-    if Path(model.name).is_dir() and model.name:
-        return config.model_copy(update={"model": model.model_copy(update={"name": os.path.abspath(model.name)})})
-    if model.name:
-        from huggingface_hub import hf_hub_download
+def refuse_unknown_model(model: ModelSettings) -> None:
+    """Asks the Hub, unless it is a folder."""
+    if not model.name or Path(model.name).is_dir():
+        return
+    from huggingface_hub import hf_hub_download
 
-        try:
-            hf_hub_download(model.name, "config.json", revision=model.revision)
-        except Exception as error:  # The client's errors have no common base.
-            reason = (str(error) or repr(error)).splitlines()[0]
-            raise BadInputError(
-                f"model.name: {model.name} is no folder, and the Hub gave no such model ({reason})."
-            ) from None
-    return config
+    try:
+        hf_hub_download(model.name, "config.json", revision=model.revision)
+    except Exception as error:  # The client's errors have no common base.
+        reason = (str(error) or repr(error)).splitlines()[0]
+        raise BadInputError(
+            f"model.name: {model.name} is no folder, and the Hub gave no such model ({reason})."
+        ) from None

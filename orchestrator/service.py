@@ -13,7 +13,7 @@ from actors.errors import BadInputError, RunError
 from actors.records import Episode, Task
 from orchestrator.advantages import advantages, counted_rewards
 from orchestrator.config import Config
-from orchestrator.jobs import ready_for_ray
+from orchestrator.jobs import prepare_for_ray
 from orchestrator.plan import plan_service
 from orchestrator.task_sources import TaskSources
 
@@ -60,13 +60,13 @@ class RolloutService:
 
             self._holding = asyncio.current_task()
             created.set()
-            async with serving(plan) as found:
+            async with serving(self._plan) as found:
                 started.set_result(found)
                 await asyncio.Event().wait()
 
         self._holding = None
         try:
-            plan = ready_for_ray(self._plan)
+            prepare_for_ray(self._plan)
             asyncio.run(hold())
         except BaseException as error:
             if not started.done():

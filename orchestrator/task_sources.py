@@ -56,5 +56,5 @@ class TaskSources:
         self._random.setstate((generator, tuple(words), spare))
         for name, source in self.by_name.items():
             source.epoch = deque(task for task_id in state["epoch"] if (task := tasks[task_id]).source == name)
-            source.drawn = state.get("drawn", {}).get(name, 0)
-            source.has_worked = name in state["worked"] if "worked" in state else state["some_task_worked"]
+            source.drawn = state["drawn"][name]
+            source.has_worked = name in state["worked"]

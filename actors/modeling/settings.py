@@ -27,6 +27,10 @@ class ModelSettings(Settings):
     )
     fp32_head: bool = Field(False, description="Compute logits in float32, in engines and learners alike.")
 
+    def for_actors(self) -> "ModelSettings":
+        """They start in another folder than the driver."""
+        return self.model_copy(update={"name": os.path.abspath(self.name)}) if os.path.isdir(self.name) else self
+
     def dtype_on(self, hardware: Hardware) -> str:
         if self.dtype != "auto":
             return self.dtype

@@ -1,6 +1,7 @@
 """Whether a run folder belongs to the experiment that is about to use it."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
@@ -13,18 +14,11 @@ from orchestrator.config import OWN_SECTIONS, Config, load_config
 
 ELSEWHERE = "Choose another --run.name or --run.dir, or remove it."
 _EXPERIMENT = ("run.name", "run.seed", "model.*", "tasks.*", "env.*", "rollout.*", "grpo.*", "learner.*")
+_PATHS = ("model.name", "tasks.path", "tasks.data")
 # These change how the work is done, or when it is given up, but not what is learned.
 _OPERATIONAL = (
-    *(
-        "env.episode_timeout",
-        "env.agent_path",
-        "env.url",
-        "env.replay",
-        "env.recoveries",
-        "env.restarts",
-        "grpo.outage_timeout",
-        "grpo.max_idle_steps",
-    ),
+    *("env.episode_timeout", "env.agent_path", "env.url", "env.replay", "env.recoveries", "env.restarts"),
+    *("grpo.outage_timeout", "grpo.max_idle_steps"),
     *("learner.pack_length", "learner.gradient_checkpointing", "learner.share_prefixes"),
     *("learner.per_node", "learner.sequence_parallel", "learner.tile", "learner.liger"),
 )
@@ -70,10 +64,17 @@ def refuse_unusable_folder(path: Path) -> None:
         raise BadInputError(f"run.dir: {path} has a config.toml that no run wrote, and it would be overwritten.")
 
 
+def _same(key: str, there: Any, here: Any) -> bool:
+    """`tasks/`, `./tasks` and its whole path are one folder."""
+    if there != here and key.endswith(_PATHS) and there and here:
+        return os.path.realpath(os.path.expanduser(there)) == os.path.realpath(os.path.expanduser(here))
+    return bool(there == here)
+
+
 def refuse_other_experiment(path: Path, config: Config) -> None:
     if not has_history(path):
         return
     there, here = _experiment(load_config(path / "config.toml")), _experiment(config)
-    if differing := [key for key in there | here if there.get(key) != here.get(key)]:
+    if differing := [key for key in there | here if not _same(key, there.get(key), here.get(key))]:
         listed = "; ".join(f"{key} was {there.get(key)!r}, and is {here.get(key)!r}" for key in differing)
         raise BadInputError(f"run.dir: {path} belongs to another experiment: {listed}. {ELSEWHERE}")

@@ -116,14 +116,14 @@ async def _spawn_models(
     if on_gpus:
         at_once = min(at_once, most_gpus_of_a_node() * (1 + engine.share_gpu))
     hardware = Hardware("cuda" if on_gpus else "cpu", sharing=max(at_once, 1))
-    rollout, run = config.rollout, config.run
-    engine_spec = EngineSpec(engine, config.model, hardware, rollout.max_tokens, rollout.temperature)
+    rollout, run, model = config.rollout, config.run, config.model.for_actors()
+    engine_spec = EngineSpec(engine, model, hardware, rollout.max_tokens, rollout.temperature)
     stack.push_async_callback((engines := EngineGroup(engine_spec, emit, placement.engine)).close)
     emit("actors_requested", device=hardware.device, engine=engine.kind, engines=engine.count, learners=learner_count)
     if not training:
         return engines, None
     loss = config.grpo.loss_settings()
-    spec = LearnerSpec(config.learner, loss, config.model, hardware, rollout.temperature, run.steps, run.seed)
+    spec = LearnerSpec(config.learner, loss, model, hardware, rollout.temperature, run.steps, run.seed)
     stack.push_async_callback((learners := LearnerGroup(spec, placement.learner)).close)
     return engines, learners
 
