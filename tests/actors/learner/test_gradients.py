@@ -216,18 +216,20 @@ def _first_adapters(spec):
 @pytest.mark.parametrize(("architecture", "stage", "split"), [("llama", 0, 1), ("llama", 2, 1), ("qwen3_5_text", 3, 2)])
 def test_lora_trains_as_peft_does_and_is_sent_merged(ranks, model_of, architecture, stage, split):
     settings = {"count": 2, "zero_stage": stage, "sequence_parallel": split, "gradient_checkpointing": True}
-    spec = spec_of(name := model_of(architecture), {"beta": 0.5}, lora_rank=4, learning_rate=0.1, **settings)
+    # As above, a long step would magnify Qwen3.5's rounding.
+    rate = 0.02 if architecture == "qwen3_5_text" else 0.1
+    spec = spec_of(name := model_of(architecture), {"beta": 0.5}, lora_rank=4, learning_rate=rate, **settings)
     model = peft.get_peft_model(plain_model(name), peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
     adapters = {key: torch.tensor(value) for key, value in ranks(2).run(_first_adapters, spec).items()}
     assert not model.base_model.model.load_state_dict(adapters, strict=False).unexpected_keys
-    batch, optimizer = batch_of(name, "awkward"), torch.optim.SGD(model.parameters(), 0.1)
+    batch, optimizer = batch_of(name, "awkward"), torch.optim.SGD(model.parameters(), rate)
     losses = [reference_step(model, plain_model(name), optimizer, batch, beta=0.5)[0] for _ in range(2)]
     stats, weights = ranks(2).run(train, spec, [batch, batch])
     assert [one["loss/total_avg"] for one in stats] == pytest.approx(losses, abs=1e-5)
     assert stats[0]["loss/kl_avg"] == 0 < stats[1]["loss/kl_avg"]
     merged = dict(model.merge_and_unload().named_parameters())
     assert weights.keys() == merged.keys()
-    assert max(np.abs(weights[key] - merged[key].detach().numpy()).max() for key in merged) < 1e-6
+    assert max(np.abs(weights[key] - merged[key].detach().numpy()).max() for key in merged) < 1e-5 * rate
 
 
 def _with_and_without_a_restart(spec, batch, folder):
