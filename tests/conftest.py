@@ -1,12 +1,14 @@
 import asyncio
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from actors.errors import BadInputError
+from actors.imports import heavy_imports
 from actors.sandboxes.backends import open_backend
 from actors.sandboxes.settings import SandboxSettings
 from orchestrator.cluster.ray_environment import prepare_ray_environment
@@ -15,6 +17,9 @@ ROOT = Path(__file__).parent.parent
 pytest_plugins = ["tests.support.services.fixtures"]
 
 os.environ.pop("RAY_ADDRESS", None)
+# Otherwise each of hundreds of processes would compile the source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 prepare_ray_environment()
 os.environ |= {
     "WANDB_MODE": "offline",
@@ -24,7 +29,9 @@ os.environ |= {
     # So that runs and their actors find the plug-ins in tests/support.
     "PYTHONPATH": str(ROOT),
 }
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
 
 
@@ -42,6 +49,12 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with heavy_imports():
+        return (yield)
 
 
 async def _skip_unless_usable(name):
@@ -108,3 +121,11 @@ def ray_cluster():
 
     with ray_session():
         yield
+
+
+@pytest.fixture
+def joined(ray_cluster, monkeypatch):
+    """The test's runs join a Ray that is already up, as on a cluster. Starting one would be half of their time."""
+    import ray
+
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)

@@ -49,18 +49,18 @@ def folder(tmp_path):
     ],
     ids=["an environment", "a rollout", "a reward function"],
 )
-def test_the_examples_of_your_own_code_run_from_the_current_folder(folder, settings, script, reward):
+def test_the_examples_of_your_own_code_run_from_the_current_folder(joined, folder, settings, script, reward):
     settings = settings | {"tasks.path": "secrets.jsonl", "engine.kind": "scripted", "engine.script": script}
     assert Run(folder, "eval", "--json", settings=settings).finish().result["mean_reward"] == reward
 
 
-def test_the_example_agent_runs_from_a_shared_file(bubblewrap, folder):
+def test_the_example_agent_runs_from_a_shared_file(joined, bubblewrap, folder):
     settings = {"env.command": f"python3 {folder}/agent.py", "sandbox.share": "agent.py", "tasks.path": "tasks"}
     settings |= {"engine.kind": "scripted", "engine.script": [call(command="echo 42 > answer"), "Done."]}
     assert Run(folder, "eval", "--json", settings=settings).finish().result["mean_reward"] == 1
 
 
-def test_the_example_mix_serves_the_example_trainer(folder):
+def test_the_example_mix_serves_the_example_trainer(joined, folder):
     engine = f"engine = {{ kind = 'scripted', script = [{json.dumps(call('guess', number=75))}] }}\n"
     (folder / "run.toml").write_text(engine + "grpo.samples_per_prompt = 2\n" + (folder / "mix.toml").read_text())
     run = Run(folder, program=[sys.executable, "own_trainer.py"]).finish()

@@ -58,6 +58,7 @@ def test_each_real_agent_completes_a_training_step_with_the_small_model(
     assert not run.processes() and not service.remains(run.events("run_started")[0]["run_id"])
 
 
+@pytest.mark.slow
 @on("huggingface")
 def test_a_remote_agent_goes_through_the_router_and_a_wrong_address_is_found_and_never_a_reward(
     tmp_path, service, monkeypatch
@@ -74,7 +75,7 @@ def test_a_remote_agent_goes_through_the_router_and_a_wrong_address_is_found_and
     assert run.result["excluded"] == 2 and "cannot reach the gateway at http://127.0.0.1:8643" in run.stderr
 
 
-def test_under_nono_with_a_network_it_goes_through_the_router_and_is_stopped_at_its_limit(tmp_path, nono):
+def test_under_nono_with_a_network_it_goes_through_the_router_and_is_stopped_at_its_limit(joined, tmp_path, nono):
     settings = {"tasks.path": write_task_folders(tmp_path / "tasks"), "env.command": f"{small_agent()}; sleep 600"}
     settings |= {"engine.kind": "scripted", "engine.script": [call(command="echo 42 > answer")], "env.max_turns": 2}
     run = Run(tmp_path, "eval", "--json", settings=settings | {"sandbox.backend": nono, "sandbox.network": True})

@@ -22,7 +22,7 @@ pool.size = 3
 
 
 @pytest.mark.slow
-def test_environments_are_mixed_by_weight_with_their_own_pools_and_metrics_and_resume(tmp_path, scripted):
+def test_environments_are_mixed_by_weight_with_their_own_pools_and_metrics_and_resume(joined, tmp_path, scripted):
     (tmp_path / "mix.toml").write_text(MIX)
     write_rows(tmp_path / "sums.jsonl", *({"prompt": f"{n} + {42 - n}?"} for n in range(8)))
     settings = scripted | {"grpo.prompts_per_step": 4, "grpo.active_sampling": False, "grpo.async_steps": 0}
@@ -48,7 +48,7 @@ def test_environments_are_mixed_by_weight_with_their_own_pools_and_metrics_and_r
 
 
 @pytest.mark.slow
-def test_a_model_trains_on_catch_through_a_real_openenv_server(tmp_path, tiny_model):
+def test_a_model_trains_on_catch_through_a_real_openenv_server(joined, tmp_path, tiny_model):
     """From random weights it makes no valid move, and gets -1. Valid moves made blindly get -0.33."""
     settings = {"model.name": tiny_model, "run.steps": 18, "learner.learning_rate": 3e-3, "grpo.async_steps": 0}
     settings |= {

@@ -14,7 +14,7 @@ FLAGS = """--exp_name tiny --dataset_mixer_list rows.jsonl 1.0 --tools swerl_van
 --active_sampling --push_to_hub false"""
 
 
-def test_grpo_fasts_flags_train_a_model_on_tmax_rows(tmp_path, tiny_model, nono):
+def test_grpo_fasts_flags_train_a_model_on_tmax_rows(joined, tmp_path, tiny_model, nono):
     write_task_folders(tmp_path / "folders", count=2)
     prompt = {"messages": [{"role": "user", "content": "Write 42."}]}
     write_rows(tmp_path / "rows.jsonl", *(prompt | {"env_config": {"task_id": f"task-{n}"}} for n in range(2)))

@@ -25,7 +25,7 @@ def venv(tmp_path_factory):
     folder = tmp_path_factory.mktemp("install")
     call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
     call(sys.executable, "-m", "venv", folder / "venv")
-    call(folder / "venv/bin/pip", "install", *folder.glob("*.whl"))
+    call(folder / "venv/bin/pip", "install", "--no-compile", *folder.glob("*.whl"))
     yield folder / "venv"
     shutil.rmtree(folder)
 

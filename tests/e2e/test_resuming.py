@@ -33,7 +33,9 @@ def steps_done(run):
 
 
 @pytest.mark.slow
-async def test_a_run_that_is_stopped_and_resumed_ends_with_the_very_model_of_one_that_was_not(tmp_path, scripted):
+async def test_a_run_that_is_stopped_and_resumed_ends_with_the_very_model_of_one_that_was_not(
+    joined, tmp_path, scripted
+):
     pytest.importorskip("wandb", reason="wandb is not installed")
     settings = scripted | {"run.steps": 6, "grpo.async_steps": 0, "learner.learning_rate": 1e-3, "engine.latency": 0.3}
     settings |= {"eval.holdout": 0.25, "eval.every": 1, "wandb.enabled": True, "grpo.active_sampling": False}

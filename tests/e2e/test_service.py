@@ -106,7 +106,7 @@ def vllm_server(model, log):
 
 
 @pytest.mark.slow
-def test_a_running_vllm_server_gives_exact_tokens_despite_the_models_generation_defaults(tmp_path, tiny_model):
+def test_a_running_vllm_server_gives_exact_tokens_despite_the_models_generation_defaults(joined, tmp_path, tiny_model):
     with vllm_server(tiny_model, tmp_path / "vllm.log") as url:
         settings = EVEN_BYTES | {"model.name": tiny_model, "engine.kind": "server", "engine.url": f"{url}/v1"}
         groups, after = json.loads(program(tmp_path, YIELDING, **settings).stdout)
@@ -117,7 +117,7 @@ def test_a_running_vllm_server_gives_exact_tokens_despite_the_models_generation_
 
 
 @pytest.mark.slow
-def test_the_real_trl_trainer_takes_steps_on_our_rollouts_as_the_manual_shows(tmp_path, tiny_model):
+def test_the_real_trl_trainer_takes_steps_on_our_rollouts_as_the_manual_shows(joined, tmp_path, tiny_model):
     pytest.importorskip("trl", reason="trl is not installed")
     # TRL's own sampling is replaced, so each batch shows what it was given, and under which weights.
     watch = """

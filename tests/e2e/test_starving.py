@@ -11,6 +11,7 @@ from tests.support.tasks import SUBMIT, fenced, write_task_folders
 WORK = fenced("python3 -Sc $'import time\\nwhile time.process_time() < 0.5: pass' && echo 42 > answer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tries", [1, 3], ids=["one timeout", "the breaker"])
 def test_sandboxes_starved_of_cpu_are_excluded_and_never_penalised(tmp_path, tries):
     settings = {"tasks.path": write_task_folders(tmp_path / "tasks", count=16), "eval.samples": 1, "pool.size": 16}

@@ -19,7 +19,11 @@ LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 @pytest.mark.parametrize(
     ("number", "backend"),
-    [(signal.SIGINT, "bubblewrap"), (signal.SIGINT, "nono"), (signal.SIGTERM, "bubblewrap")],
+    [
+        (signal.SIGINT, "bubblewrap"),
+        pytest.param(signal.SIGINT, "nono", marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, "bubblewrap", marks=pytest.mark.slow),
+    ],
 )
 async def test_ctrl_c_in_mid_episode_leaves_nothing(request, tmp_path, scripted, number, backend):
     sleep = unique_sleep()
@@ -38,6 +42,7 @@ async def test_ctrl_c_in_mid_episode_leaves_nothing(request, tmp_path, scripted,
     assert len(run.events("sandbox_destroyed")) == len(run.events("episode_ended")) == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [3, 7], ids=["while Ray starts", "while actors start"])
 async def test_ctrl_c_at_the_start_leaves_nothing(tmp_path, scripted, processes):
     with Run(tmp_path, "train", settings=scripted) as run:
@@ -55,8 +60,10 @@ async def test_nothing_outlives_a_killed_driver(tmp_path, scripted):
     await eventually(lambda: not running(sleep) and not run.processes(), 120)
 
 
-def test_a_run_too_large_for_the_cluster_is_an_error_with_both_numbers(tmp_path, scripted):
-    run = Run(tmp_path, "train", settings=scripted | {"run.device": "cuda", "learner.count": 96}).finish(2)
+def test_a_run_too_large_for_the_cluster_is_an_error_with_both_numbers(joined, tmp_path, scripted):
+    run = Run(
+        tmp_path, "train", settings=scripted | {"run.device": "cuda", "learner.count": 96, "run.wait_for_nodes": 0}
+    ).finish(2)
     assert "needs 96 GPUs" in run.stderr and "but the Ray cluster has " in run.stderr and not run.processes()
 
 
@@ -68,6 +75,7 @@ def test_an_address_where_no_cluster_answers_is_an_error(tmp_path, scripted):
     assert "no Ray cluster answers at 127.0.0.1" in run.stderr
 
 
+@pytest.mark.slow
 async def test_a_live_run_holds_its_folder_and_listens_on_loopback_only(tmp_path, scripted):
     settings = scripted | {"engine.latency": 600, "learner.count": 2}
     # The tests set this for themselves, and here the run must.
@@ -79,13 +87,14 @@ async def test_a_live_run_holds_its_folder_and_listens_on_loopback_only(tmp_path
     assert len(listening) > 5 and {ip.removeprefix("::ffff:") for ip in listening} <= {"127.0.0.1", "::1"}
 
 
-def test_when_all_rewards_are_zero_the_run_stops_with_the_reason_and_keeps_its_model(tmp_path, scripted):
+def test_when_all_rewards_are_zero_the_run_stops_with_the_reason_and_keeps_its_model(joined, tmp_path, scripted):
     settings = {"engine.script": [fenced(SUBMIT)], "grpo.max_idle_steps": 2, "grpo.max_resampling": 1, "run.steps": 50}
     run = Run(tmp_path, "train", settings=scripted | settings).finish(1)
     assert "same reward (last seen: 0)" in run.stderr and (run.dir / "models/step-2/model.safetensors").exists()
 
 
-def test_an_error_in_weight_sync_ends_the_run_and_leaves_no_side_waiting(tmp_path, scripted):
+@pytest.mark.slow
+def test_an_error_in_weight_sync_ends_the_run_and_leaves_no_side_waiting(joined, tmp_path, scripted):
     run = Run(
         tmp_path, "train", settings=scripted | {"engine.kind": "tests.support.plugins:FailsToLoadWeights"}
     ).finish(1)
@@ -93,7 +102,8 @@ def test_an_error_in_weight_sync_ends_the_run_and_leaves_no_side_waiting(tmp_pat
     assert (run.dir / "models/step-2").is_dir()
 
 
-async def test_a_stalled_run_says_what_it_waits_for_and_dumps_every_actors_stacks(tmp_path, scripted):
+@pytest.mark.slow
+async def test_a_stalled_run_says_what_it_waits_for_and_dumps_every_actors_stacks(joined, tmp_path, scripted):
     settings = {"engine.latency": 600, "watchdog.stall_after": 3, "watchdog.report_every": 1}
     with Run(tmp_path, "train", settings=scripted | settings) as run:
         await eventually(
@@ -111,21 +121,24 @@ async def test_a_stalled_run_says_what_it_waits_for_and_dumps_every_actors_stack
         assert expected in dumps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["FreezesOnce", "HangsOnce"])
-def test_a_frozen_or_hung_engine_is_given_up_and_the_run_goes_on(tmp_path, scripted, kind):
+def test_a_frozen_or_hung_engine_is_given_up_and_the_run_goes_on(joined, tmp_path, scripted, kind):
     engine = {"engine.kind": f"tests.support.plugins:{kind}", "engine.count": 2, "engine.timeout": 3}
-    run = Run(tmp_path, "train", settings=scripted | engine, env={"MARKER": str(tmp_path / "frozen")}).finish()
+    engine["engine.options"] = {"file": str(tmp_path / "frozen")}
+    run = Run(tmp_path, "train", settings=scripted | engine).finish()
     assert len(run.events("engine_given_up")) == 1 and not run.processes()
     assert {event["outcome"] for event in run.events("episode_ended")} == {"submitted"}
 
 
-def test_timeouts_across_unrelated_tasks_at_once_are_excluded_and_not_penalised(tmp_path, scripted):
+def test_timeouts_across_unrelated_tasks_at_once_are_excluded_and_not_penalised(joined, tmp_path, scripted):
     settings = {"engine.script": [fenced("sleep 60")], "env.command_timeout": 0.5, "eval.samples": 2}
     result = Run(tmp_path, "eval", "--json", settings=scripted | settings).finish(1).result
     assert (result["excluded"], result["mean_reward"]) == (8, None)
 
 
-def test_a_terminal_gets_the_live_panel(tmp_path, scripted):
+@pytest.mark.slow
+def test_a_terminal_gets_the_live_panel(joined, tmp_path, scripted):
     ours, theirs = pty.openpty()
     command = [SANDLOOP, "train", *flags(scripted | {"engine.latency": 0.5, "run.dir": tmp_path / "run"})]
     with subprocess.Popen(

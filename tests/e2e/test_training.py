@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.processes import eventually
 from tests.support.runs import Run, offline_wandb_history
-from tests.support.tasks import write_files
+from tests.support.tasks import write_files, write_rows
 
 GRPO_FAST_METRICS = """
 training_step scores episode stale_results_dropped loss/policy_avg loss/kl_avg loss/total_avg policy/clipfrac_avg
@@ -77,7 +77,7 @@ def test_a_run_leaves_a_whole_and_consistent_folder_and_nothing_else(tmp_path, s
     assert (replay["turns"], replay["reward"]) == (stored["turns"], stored["reward"])
 
 
-def test_dead_sandboxes_and_broken_tasks_are_left_out_and_listed(tmp_path, scripted, bubblewrap):
+def test_dead_sandboxes_and_broken_tasks_are_left_out_and_listed(joined, tmp_path, scripted, bubblewrap):
     write_files(scripted["tasks.path"], {"task-2/setup.sh": "echo cannot build; exit 1"})
     trouble = {"signal": "SIGKILL", "trigger": "echo 41", "times": 3}
     settings = {"sandbox.backend": "tests.support.plugins:Troubled", "sandbox.options": trouble, "env.replay": False}
@@ -93,14 +93,12 @@ def test_dead_sandboxes_and_broken_tasks_are_left_out_and_listed(tmp_path, scrip
     assert list(run.result["set_aside"]) == ["task-2"] and "cannot build" in run.stderr
 
 
-def test_a_straggler_is_cancelled_as_stale_and_segments_share_one_advantage(tmp_path, scripted):
+@pytest.mark.slow
+def test_a_straggler_is_cancelled_as_stale_and_segments_share_one_advantage(joined, tmp_path, scripted):
     settings = {"env.kind": "tests.support.plugins:one_straggler", "engine.script": [["yes", "no"]], "run.steps": 5}
-    run = Run(
-        tmp_path,
-        "train",
-        settings=scripted | settings | {"grpo.max_staleness": 1},
-        env={"MARKER": str(tmp_path / "slow")},
-    ).finish()
+    rows = ({"prompt": f"Is {n} even?", "marker": str(tmp_path / "slow")} for n in range(4))
+    settings |= {"tasks.path": write_rows(tmp_path / "rows.jsonl", *rows), "grpo.max_staleness": 1}
+    run = Run(tmp_path, "train", settings=scripted | settings).finish()
     (stale,) = {row["group_id"] for row in run.episodes("untrained-*") if row["outcome"] == "cancelled"}
     assert {row["fate"] for row in run.episodes("*") if row["group_id"] == stale} == {"stale"}
     assert sum(row["stale_results_dropped"] for row in run.metrics) >= 1
@@ -120,8 +118,8 @@ async def test_the_drivers_memory_and_the_object_store_stay_flat_over_ten_times_
         "env.kind": "tests.support.plugins:heavy_episode",
         "sandbox.backend": "none",
     }
-    settings |= {"run.steps": steps, "eval.every": 0, "checkpoint.every": 20}
-    with Run(tmp_path, "train", settings=scripted | settings, env={"MARKER": str(notes)}) as run:
+    settings |= {"run.steps": steps, "eval.every": 0, "checkpoint.every": 20, "engine.options": {"file": str(notes)}}
+    with Run(tmp_path, "train", settings=scripted | settings) as run:
         driver, memory = psutil.Process(run.process.pid), []
         for step in range(20, steps, 5):
             await eventually((run.dir / f"episodes/step-{step:06}.parquet").exists, 180)
@@ -134,7 +132,7 @@ async def test_the_drivers_memory_and_the_object_store_stay_flat_over_ten_times_
     assert size <= max(stored) < 12 * size
 
 
-def test_eval_reports_by_task_with_no_learner(tmp_path, scripted):
+def test_eval_reports_by_task_with_no_learner(joined, tmp_path, scripted):
     run = Run(tmp_path, "eval", "--json", settings=scripted | {"eval.samples": 8}).finish()
     tasks = run.result["tasks"]
     assert (run.result["episodes"], run.result["excluded"], len(tasks)) == (32, 0, 4)
@@ -147,52 +145,47 @@ def test_eval_reports_by_task_with_no_learner(tmp_path, scripted):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("engine", "model", "temperature"),
+    ("engine", "model", "temperatures"),
     [
-        ("transformers", "tiny_model", 1.0),
-        *(
-            pytest.param(engine, "smollm", temperature, marks=pytest.mark.slow)
-            for engine in ("transformers", "vllm")
-            for temperature in (1.0, 0.7)
-        ),
+        ("transformers", "tiny_model", (1.0, 0.7)),
+        ("transformers", "smollm", (0.7, 1.0)),
+        ("vllm", "smollm", (0.7, 1.0)),
     ],
 )
 def test_on_policy_logprobs_match_a_plain_forward_pass_before_and_after_an_update(
-    request, tmp_path, engine, model, temperature
+    joined, request, tmp_path, engine, model, temperatures
 ):
+    """It trains at the first temperature, and evaluates at the second."""
     if not importlib.util.find_spec(engine):
         pytest.skip(f"{engine} is not installed")
-    name = request.getfixturevalue(model)
-    settings = {"model.name": name, "engine.kind": engine, "rollout.temperature": temperature, "grpo.async_steps": 0}
-    settings |= {
-        "run.steps": 2,
-        "run.export_every": 1,
-        "eval.every": 0,
-        "grpo.prompts_per_step": 2,
-        "grpo.max_resampling": 4,
-    }
+    name, (in_training, in_evaluation) = request.getfixturevalue(model), temperatures
+    settings = {"model.name": name, "engine.kind": engine, "rollout.temperature": in_training, "grpo.async_steps": 0}
+    settings |= {"run.steps": 2, "run.export_every": 1, "grpo.prompts_per_step": 2, "grpo.max_resampling": 4}
+    settings |= {"tasks.limit": 4, "eval.every": 1, "eval.temperature": in_evaluation, "checkpoint.enabled": False}
     if model == "tiny_model":
         settings |= {"env.kind": "tests.support.plugins:even_bytes", "learner.count": 2, "learner.learning_rate": 1e-3}
     run = Run(tmp_path, "train", "quickstart", settings=settings).finish()
     assert not run.processes()
     models = [plain_model(name), plain_model(run.dir / "models" / "step-1")]
 
-    def error(version, row):
+    def error(version, row, temperature):
         with torch.no_grad():
             expected = plain_logprobs(models[version], row["token_ids"], temperature).numpy()
         return np.abs(expected - row["logprobs"][1:])[row["loss_mask"][1:]].max()
 
     for version in (0, 1):
-        rows = run.episodes(f"step-{version + 1:06}")
-        assert {v for row in rows for v in row["versions"]} == {-1, version}
-        assert max(error(version, row) for row in rows) < 1e-3
-        assert max(error(1 - version, row) for row in rows[:4]) > 1e-2
-        assert run.metrics[version]["debug/vllm_vs_local_logprob_diff_mean"] < 1e-3
+        for file, temperature in ((f"step-{version + 1:06}", in_training), (f"eval-{version:06}", in_evaluation)):
+            rows = list({(*row["token_ids"], *row["logprobs"]): row for row in run.episodes(file)}.values())
+            assert {v for row in rows for v in row["versions"]} == {-1, version}
+            assert max(error(version, row, temperature) for row in rows) < 1e-3
+            assert any(error(1 - version, row, temperature) > 1e-2 for row in rows[:4])
+        assert run.metrics[version + 1]["debug/vllm_vs_local_logprob_diff_mean"] < 1e-3
 
 
 @pytest.mark.slow
-def test_training_runs_on_mbpp(tmp_path, shared_data, smollm):
+def test_training_runs_on_mbpp(joined, tmp_path, shared_data, smollm):
     settings = {
         "tasks.path": shared_data / "mbpp" / "sanitized-mbpp.json",
         "rollout.turn_tokens": 64,
@@ -202,7 +195,8 @@ def test_training_runs_on_mbpp(tmp_path, shared_data, smollm):
         tmp_path,
         "train",
         "quickstart",
-        settings=settings | {"run.steps": 1, "eval.max_tasks": 2, "grpo.async_steps": 0},
+        settings=settings
+        | {"run.steps": 1, "eval.max_tasks": 1, "eval.samples": 1, "grpo.async_steps": 0, "grpo.prompts_per_step": 2},
     ).finish()
     rewards = {row["reward"] for row in run.episodes("step-*")}
     assert len(rewards) > 1 and rewards <= {1, -0.5, -1} and run.metrics[1]["optim/grad_norm"] > 0

@@ -69,28 +69,34 @@ class FailsToLoadWeights(ScriptedEngine):
         await super().load_weights(buckets, version)
 
 
-def _first_to_ask():
+def _first_to_ask(marker):
     try:
-        Path(os.environ["MARKER"]).touch(exist_ok=False)
+        Path(marker).touch(exist_ok=False)
     except FileExistsError:
         return False
     return True
 
 
-class FreezesOnce(ScriptedEngine):
+class _WithAFile(ScriptedEngine):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.file = spec.settings.options["file"]
+
+
+class FreezesOnce(_WithAFile):
     async def generate(self, request):
-        if _first_to_ask():
+        if _first_to_ask(self.file):
             os.kill(os.getpid(), signal.SIGSTOP)
         return await super().generate(request)
 
 
-class HangsOnce(ScriptedEngine):
+class HangsOnce(_WithAFile):
     """It stops sampling for good, while its event loop goes on answering."""
 
     hung = False
 
     async def generate(self, request):
-        self.hung = self.hung or _first_to_ask()
+        self.hung = self.hung or _first_to_ask(self.file)
         await asyncio.sleep(600 * self.hung)
         return await super().generate(request)
 
@@ -98,14 +104,14 @@ class HangsOnce(ScriptedEngine):
         return 600 * self.hung
 
 
-class NotesTheObjectStore(ScriptedEngine):
+class NotesTheObjectStore(_WithAFile):
     """Appends the bytes in use in Ray's object store to a file, at each request."""
 
     async def generate(self, request):
         total, free = (
             part.get("object_store_memory", 0) for part in (ray.cluster_resources(), ray.available_resources())
         )
-        with open(os.environ["MARKER"], "a") as notes:
+        with open(self.file, "a") as notes:
             print(int(total - free), file=notes)
         return await super().generate(request)
 
@@ -123,7 +129,7 @@ async def waits_for_company(task, sandbox, generate):
 async def one_straggler(task, sandbox, generate):
     """One episode outlasts any bound on staleness. Those with reward 1 have a second segment."""
     reply = await generate(task.messages)
-    if _first_to_ask():
+    if _first_to_ask(task.data["marker"]):
         await asyncio.sleep(600)
     if reply.text == "yes":
         await generate([{"role": "user", "content": "a summary"}])

@@ -32,6 +32,11 @@ def with_variable(name, value):
     return _where(lambda process: process.environ().get(name) == value)
 
 
+def actors_among(events):
+    pids = {event["pid"] for event in events}
+    return _where(lambda process: process.pid in pids and process.name().startswith("ray::"))
+
+
 def in_pid_namespace_of(pid):
     def namespace(pid):
         with contextlib.suppress(OSError):
@@ -74,8 +79,11 @@ def kill_at_once(processes):
 
 
 async def eventually(condition, seconds=60, every=0.05):
+    """A costly condition, such as one that reads every process, is asked less often."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        began = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "the condition never came true"
-        await asyncio.sleep(every)
-    return result
+        await asyncio.sleep(min(max(every, 10 * (time.thread_time() - began)), 10 * every))

@@ -68,7 +68,9 @@ class Ranks:
         self.count, self._device, self._processes = count, device, []
 
     def _start(self):
-        context, self._pipes = multiprocessing.get_context("spawn"), []
+        # Ranks are forked from one process that has done the importing.
+        context, self._pipes = multiprocessing.get_context("forkserver"), []
+        context.set_forkserver_preload([f"tests.support.{'warm' if self._device == 'cpu' else 'ranks'}"])
         with socket.create_server(("127.0.0.1", 0)) as listener:
             for rank in range(self.count):
                 ours, theirs = context.Pipe()

@@ -6,12 +6,13 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
 import pyarrow.parquet
 
-from tests.support.processes import processes_of_sandboxes, with_variable
+from tests.support.processes import actors_among, processes_of_sandboxes, with_variable
 
 SANDLOOP = str(Path(sys.executable).with_name("sandloop"))
 
@@ -98,6 +99,11 @@ class Run(RunFolder):
     def finish(self, status=0, seconds=570):
         with self:
             assert self.process.wait(seconds) == status, self.stderr
+        # A cluster that goes on ends them a moment later.
+        deadline = time.monotonic() + 30
+        while "RAY_ADDRESS" in os.environ and actors_among(self.events("actor_started")):
+            assert time.monotonic() < deadline, "an actor outlived its run"
+            time.sleep(0.05)
         return self
 
     @property

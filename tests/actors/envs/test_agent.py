@@ -30,6 +30,7 @@ def rig(*script, template=None, backend="bubblewrap", sandbox=(), rollout=(), **
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slim", [True, False], ids=["slim", "as it ships"])
 @pytest.mark.parametrize("agent", PRESETS)
 async def test_a_real_agent_solves_a_task_in_one_segment_of_exactly_the_sampled_tokens(agent, slim):

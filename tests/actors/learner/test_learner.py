@@ -69,7 +69,8 @@ async def test_steps_on_a_schedule_and_the_export_equal_the_reference(ray_cluste
     assert all(torch.equal(exported[name], weight) for name, weight in weights.items())
 
 
-@pytest.mark.parametrize("settings", [{"count": 1}, slow({"count": 2, "zero_stage": 3})], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"count": 1}, {"count": 2, "zero_stage": 3}], ids=str)
 async def test_new_learners_go_on_from_a_checkpoint_exactly_as_the_old_would(
     ray_cluster, tiny_model, tmp_path, settings
 ):
@@ -91,6 +92,7 @@ async def test_new_learners_go_on_from_a_checkpoint_exactly_as_the_old_would(
     assert stats == expected[0] and torch.equal(weights, expected[1])
 
 
+@pytest.mark.slow
 async def test_a_dead_rank_raises_at_once_and_does_not_leave_the_driver_waiting(ray_cluster, tiny_model):
     async with learners(tiny_model, count=2, zero_stage=3) as group:
         group.actors[1].kill()
