@@ -1,0 +1,54 @@
+"""Reads a TOML file or a built-in recipe, with dotted overrides on top."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from actors.errors import BadInputError
+from orchestrator.config.checks import check_across_sections
+from orchestrator.config.messages import explain
+from orchestrator.config.model import Config
+from orchestrator.config.overrides import override
+from orchestrator.tasks.text import parse_toml
+
+RECIPES = {path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))}
+
+
+def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """`overrides` has dotted keys. A value that is text is read as it would be on the command line."""
+    values = _read(str(source)) if source else {}
+    from_file = set(_keys(values))
+    for key, value in (overrides or {}).items():
+        override(values, key, value)
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        key, problem = explain(error)
+        raise BadInputError(f"{source}: {problem}" if key in from_file - set(overrides or ()) else problem) from None
+    check_across_sections(config)
+    return config
+
+
+def _read(source: str) -> dict[str, Any]:
+    path = Path(source).expanduser()
+    if not path.is_file():
+        if source not in RECIPES:
+            raise BadInputError(
+                f"{source}: no such file, and no such built-in recipe (there are: {', '.join(RECIPES)})."
+            )
+        path = RECIPES[source]
+    try:
+        values = parse_toml(path.read_bytes(), source)
+    except OSError as error:
+        raise BadInputError(f"{source}: {error.strerror}.") from None
+    if isinstance(run := values.setdefault("run", {}), dict):
+        run.setdefault("name", path.stem)
+    return values
+
+
+def _keys(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in table.items():
+        yield from [prefix + name] if prefix else []
+        yield from _keys(value, f"{prefix}{name}.") if isinstance(value, dict) else ()
