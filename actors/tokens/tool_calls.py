@@ -17,7 +17,8 @@ _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
 _FUNCTION_END = re.compile(rf"\s*</function>\s*{_CALL_END}")
 _SPACE = re.compile(r"\s*")
-_OPENING_FENCE = re.compile(r"```+[ \t]*([\w+-]*)[ \t]*\r?$")
+# It never backtracks, since a model can repeat one character for thousands of tokens.
+_OPENING_FENCE = re.compile(r"(?<!`)```++[ \t]*+([\w+-]*+)[ \t]*+\r?$")
 
 
 class MalformedCallError(ValueError):
@@ -66,7 +67,8 @@ def parse_tool_calls(text: str) -> list[ToolCall]:
     position = 0
     while (start := text.find(_CALL_START, position)) >= 0:
         start += len(_CALL_START)
-        call, position = (_parse_xml if _FUNCTION.match(text, start) else _parse_json)(text, start)
+        function = _FUNCTION.match(text, start)
+        call, position = _parse_xml(text, function) if function else _parse_json(text, start)
         calls.append(call)
     return calls
 
@@ -94,9 +96,7 @@ def _parse_json(text: str, start: int) -> tuple[ToolCall, int]:
     return ToolCall(call["name"], arguments), end
 
 
-def _parse_xml(text: str, start: int) -> tuple[ToolCall, int]:
-    function = _FUNCTION.match(text, start)
-    assert function is not None
+def _parse_xml(text: str, function: re.Match[str]) -> tuple[ToolCall, int]:
     arguments, position = {}, function.end()
     while parameter := _PARAMETER.match(text, position):
         end = text.find("</parameter>", parameter.end())

@@ -53,6 +53,11 @@ def test_fenced_blocks_know_their_language_and_whether_they_closed():
     assert [(b.language, b.text, b.closed) for b in blocks] == [("bash", "ls\necho '```'", True), ("", "cut", False)]
 
 
+@pytest.mark.parametrize("line", ["`" * 1_000_000 + "!", "```" + " " * 1_000_000 + "!"], ids=["backticks", "spaces"])
+def test_a_reply_that_repeats_one_character_does_not_stall_the_search_for_a_fence(line):
+    assert fenced_blocks(line) == []
+
+
 def test_unfinished_reasoning_holds_no_action():
     assert [split_reasoning(text) for text in ("<think>a", "<think>a</think>b", "b")] == [
         ("a", ""),
