@@ -5,24 +5,32 @@ import re
 from collections.abc import Mapping
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidatorFunctionWrapHandler, field_validator
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS = {"": 1, "ms": 0.001} | {
+    name: seconds
+    for seconds, names in (
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+    )
+    for name in names.split()
+}
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: 1024**power for power, prefix in enumerate("kmgt", start=1) for suffix in ("", "b", "i", "ib")
 }
-_AMOUNT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*")
+_AMOUNT = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)\s*")
 
 
 def _total(text: str, units: Mapping[str, float], example: str) -> float:
     parts = _AMOUNT.findall(text.lower())
-    if not parts or _AMOUNT.sub("", text.lower()) or any(unit not in units for _, unit in parts):
-        raise ValueError(f"should be {example}")
-    if len(parts) > 1 and not all(unit for _, unit in parts):
-        raise ValueError(f"should be {example}")
-    if math.isinf(total := sum(float(number) * units[unit] for number, unit in parts)):
-        raise ValueError(f"should be {example}")
-    return total
+    # Only a number that stands alone may have no unit.
+    if parts and not _AMOUNT.sub("", text.lower()) and all(u in units and (u or len(parts) == 1) for _, u in parts):
+        total = sum(float(number) * units[unit] for number, unit in parts)
+        if math.isfinite(total):
+            return total
+    raise ValueError(f"should be {example}")
 
 
 def _seconds(value: object) -> object:
@@ -40,3 +48,11 @@ Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes)]
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _no_truth_for_a_number(cls, given: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Pydantic would take `true` for 1, be it a second or a dollar."""
+        if type(value := validate(given)) in (int, float) and isinstance(given, bool):
+            raise ValueError("should be a number")
+        return value

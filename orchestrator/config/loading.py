@@ -1,5 +1,6 @@
 """Reads a TOML file or a built-in recipe, with dotted overrides on top."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,8 @@ def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] |
 
 
 def _read(source: str) -> dict[str, Any]:
-    path = Path(source).expanduser()
-    if not path.is_file():
+    path = Path(os.path.expanduser(source))
+    if not os.path.isfile(path):
         if source not in RECIPES:
             raise BadInputError(
                 f"{source}: no such file, and no such built-in recipe (there are: {', '.join(RECIPES)})."

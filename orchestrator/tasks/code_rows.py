@@ -13,6 +13,7 @@ from actors.records import File, Task
 from orchestrator.tasks.rows import Row
 
 _ANSWER_FORM = "Give the whole code in one ```python block."
+_CALLS_A_FUNCTION = {"stdin": False, "stdin_stdout": False, "functional": True, "function_call": True}
 # Function problems from contest sites take these for granted.
 _CONTEST_IMPORTS = (
     "import bisect, collections, functools, heapq, itertools, math, re, string, sys\n"
@@ -28,8 +29,17 @@ def _task(row: Row, prompt: str, tests: CodeTests, solution: str) -> Task:
     return Task(row.id, "code", ({"role": "user", "content": f"{prompt}\n\n{_ANSWER_FORM}"},), files)
 
 
+def _function_name(row: Row, name: str) -> str:
+    """No answer could define any other, so every episode would fail."""
+    if not name.strip().isidentifier():
+        raise row.error(f"{name!r:.80} is not a function's name")
+    return name.strip()
+
+
 def humaneval_task(row: Row) -> Task:
-    stub, name = row.text("prompt"), row.text("entry_point")
+    stub, name = row.text("prompt"), _function_name(row, row.text("entry_point"))
+    if name not in stub:
+        raise row.error(f'"entry_point" is {name}, which "prompt" does not mention')
     script = f"{row.text('test')}\ncheck({name})\n"
     # A head with no docstring is not valid by itself.
     preamble = stub.rstrip() + (" ..." if stub.rstrip().endswith(":") else "") + "\n"
@@ -87,31 +97,41 @@ def _call_case(arguments: Any, expected: Any) -> list[Any]:
     return [list(arguments), [expected, *expected] if isinstance(expected, list) and len(expected) == 1 else [expected]]
 
 
+def _is_functional(row: Row, case: dict[str, Any]) -> bool:
+    kind = str(case.get("testtype") or case.get("type") or "stdin").strip().lower()
+    if kind not in _CALLS_A_FUNCTION:
+        raise row.error(f'"tests" has the type {kind!r}. The types are {", ".join(_CALLS_A_FUNCTION)}')
+    return _CALLS_A_FUNCTION[kind]
+
+
 def deepcoder_task(row: Row) -> Task:
-    raw, metadata = row.nested("tests"), row.nested("metadata")
-    name = metadata.get("func_name") if isinstance(metadata, dict) else None
+    raw, name = row.nested("tests"), row.table(row.nested("metadata")).get("func_name")
     try:
         if isinstance(raw, dict):
-            name = raw.get("fn_name") or name
+            name = (raw := row.table(raw)).get("fn_name") or name
+            if not all(isinstance(raw[key], list) for key in ("inputs", "outputs")):
+                raise TypeError("inputs and outputs must be lists")
             pairs, functional = list(zip(raw["inputs"], raw["outputs"], strict=True)), bool(name)
         else:
-            name = raw[0].get("fn_name") or name
-            pairs = [(case["input"], case["output"]) for case in raw]
-            functional = raw[0].get("testtype") == "functional" or raw[0].get("type") == "function_call"
+            name, functional = row.table(raw[0]).get("fn_name") or name, _is_functional(row, row.table(raw[0]))
+            # Not tidied, since null is a result that a function can have.
+            listed = [{key.strip().lower(): value for key, value in case.items()} for case in raw]
+            pairs = [(case["input"], case["output"]) for case in listed]
         cases = [_call_case(*pair) if functional else list(map(_stream, pair)) for pair in pairs]
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise row.error(f'"tests" must be {{inputs, outputs}} or a list of {{input, output}} ({error!r})') from None
     if not cases:
         raise row.error('"tests" has no case')
     if functional and not isinstance(name, str):
         raise row.error("its function tests name no function in fn_name or metadata.func_name")
+    name = _function_name(row, str(name)) if functional else ""
     prompt = row.text("problem").strip()
     if starter := row.text("starter_code", "").strip():
         prompt += f"\n\nStart from this code.\n\n```python\n{starter}\n```"
     elif functional:
         prompt += f"\n\nDefine `{name}`."
     if functional:
-        tests = CodeTests(kind="calls", functions=[str(name)], preamble=_CONTEST_IMPORTS, cases=cases)
+        tests = CodeTests(kind="calls", functions=[name], preamble=_CONTEST_IMPORTS, cases=cases)
     else:
         prompt += "\n\nRead from standard input and write to standard output."
         tests = CodeTests(kind="stdio", cases=cases)

@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from actors.errors import BadInputError
 from actors.records import File
-from orchestrator.tasks.rows import too_large
+from orchestrator.tasks.foreign import refuse_foreign
 from orchestrator.tasks.settings import TaskSettings
 from orchestrator.tasks.text import runnable
 
@@ -84,6 +84,11 @@ def _is_litter(name: str) -> bool:
     return name in _LITTER or name.startswith("._")
 
 
+def _refuse_too_many(count: int, where: Path) -> None:
+    if count > _MAX_ENTRIES:
+        raise BadInputError(f"{where}: has more than {_MAX_ENTRIES:,} files.")
+
+
 def index_folder(root: Path) -> FileTree:
     tree: FileTree = {}
     real_root = root.resolve()
@@ -108,8 +113,7 @@ def index_folder(root: Path) -> FileTree:
                 pending.append((path, f"{prefix}{entry.name}/", (*above, path)))
             elif stat.S_ISREG((status := entry.stat()).st_mode):
                 tree[prefix + entry.name] = Stored(path, status.st_size, bool(status.st_mode & stat.S_IXUSR))
-        if len(tree) > _MAX_ENTRIES:
-            raise BadInputError(f"{root}: has more than {_MAX_ENTRIES:,} files.")
+        _refuse_too_many(len(tree), root)
     return tree
 
 
@@ -129,12 +133,9 @@ def index_archive(archive: Path, settings: TaskSettings) -> FileTree:
         with tarfile.open(archive) as members:
             for count, member in enumerate(members):
                 path, offset = _member_path(archive, member.name), spool.file.tell()
-                if count > _MAX_ENTRIES:
-                    raise BadInputError(f"{archive}: has more than {_MAX_ENTRIES:,} files.")
-                if member.size > settings.max_task_size:
-                    raise too_large(f"{archive}: {path}", settings.max_task_size, "max_task_size")
-                if offset + member.size > settings.max_size:
-                    raise too_large(archive, settings.max_size, "max_size")
+                _refuse_too_many(count, archive)
+                settings.refuse_above("max_task_size", member.size, f"{archive}: {path}")
+                settings.refuse_above("max_size", offset + member.size, archive)
                 if any(map(_is_litter, path.split("/"))):
                     continue
                 if member.issym() or member.islnk():
@@ -150,6 +151,7 @@ def index_archive(archive: Path, settings: TaskSettings) -> FileTree:
             if members.fileobj:
                 members.fileobj.read(_MAX_PADDING)
     except (*ARCHIVE_ERRORS, OSError) as error:
+        refuse_foreign(archive)
         raise BadInputError(f"{archive}: the archive is damaged or cut short ({error}).") from None
     spool.file.flush()
     for path, target in links.items():
@@ -159,7 +161,6 @@ def index_archive(archive: Path, settings: TaskSettings) -> FileTree:
             tree |= {path + name[len(target) :]: file for name, file in tree.items() if name.startswith(target + "/")}
         else:
             raise BadInputError(f"{archive}: {path} is a link to {target}, which is no file or folder in the archive.")
-        if len(tree) > _MAX_ENTRIES:
-            raise BadInputError(f"{archive}: has more than {_MAX_ENTRIES:,} files.")
+        _refuse_too_many(len(tree), archive)
     filled = {posixpath.dirname(path) for path in (*tree, *folders)}
     return tree | {f"{folder}/": Stored(None) for folder in folders - filled - {"."}}

@@ -7,36 +7,50 @@ import posixpath
 import re
 import shlex
 from dataclasses import replace
+from typing import Any
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from actors.errors import BadInputError
 from actors.records import Need, Task
 from actors.settings import Size
 from orchestrator.tasks.file_tree import FileTree
-from orchestrator.tasks.text import decode_text, parse_toml
+from orchestrator.tasks.text import decode_text, image_name, parse_toml
 
-_DOCKERFILE = "environment/Dockerfile"
-_REFERENCE = re.compile(r"\$\{\w+(?::-(.*))?\}")
+DOCKERFILE = "environment/Dockerfile"
+_REFERENCE = re.compile(r"\$\{\w+(?::-([^}]*))?\}")
+_COMMENT_OR_BLANK = re.compile(r"^[ \t]*(#.*)?\n", re.MULTILINE)
+_CONTINUATION = re.compile(r"\\[ \t]*\n")
+_Variables = dict[str, str | bool | int | float]
 
 
-class _Phase(BaseModel):
+class _Table(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_any_case(cls, values: Any) -> Any:
+        """Harbor has many more keys, so one in capitals would pass for one of those."""
+        return {key.lower(): value for key, value in values.items()} | values if isinstance(values, dict) else values
+
+
+class _Phase(_Table):
     timeout_sec: PositiveFloat | None = None
-    env: dict[str, str | int | float] = {}
+    env: _Variables = {}
 
 
-class _Environment(BaseModel):
-    docker_image: str | None = None
+class _Environment(_Table):
+    docker_image: str = ""
     cpus: PositiveFloat | None = None
     memory_mb: PositiveInt | None = None
     memory: Size | None = None
-    workdir: str | None = None
-    env: dict[str, str | int | float] = {}
+    workdir: str = ""
+    env: _Variables = {}
     allow_internet: bool | None = None
-    network_mode: str | None = None
+    network_mode: str = "public"
 
 
-class _TaskFile(BaseModel):
+class _TaskFile(_Table):
     agent: _Phase = _Phase()
     verifier: _Phase = _Phase()
     environment: _Environment = _Environment()
@@ -53,26 +67,34 @@ def apply_harbor(task: Task, tree: FileTree, where: str) -> tuple[Task, FileTree
     if file.steps:
         raise BadInputError(f"{where}/task.toml: tasks with [[steps]] are not supported.")
     environment = file.environment
-    workdir, copied = _read_dockerfile(tree, where) if _DOCKERFILE in tree else (None, {})
-    needs_image = bool(environment.docker_image) or _DOCKERFILE in tree
+    workdir, copied = _read_dockerfile(tree, where) if DOCKERFILE in tree else (None, {})
+    image = image_name(environment.docker_image, f"{where}/task.toml: environment.docker_image")
+    needs_image = bool(image) or DOCKERFILE in tree
     return replace(
         task,
-        image=environment.docker_image or task.image,
+        image=image or task.image,
         needs=task.needs | {Need.IMAGE} if needs_image else task.needs,
-        workdir=environment.workdir or workdir or "/app",
+        workdir=environment.workdir.strip() or workdir or "/app",
         variables=_variables(environment.env),
         grader_variables=_variables(file.verifier.env),
         time_limit=file.agent.timeout_sec,
         grader_timeout=file.verifier.timeout_sec,
         cpus=environment.cpus,
         memory=environment.memory_mb << 20 if environment.memory_mb else environment.memory,
-        offline=environment.allow_internet is False or environment.network_mode not in (None, "public"),
+        offline=environment.allow_internet is False or environment.network_mode.strip().lower() != "public",
     ), copied
 
 
-def _variables(table: dict[str, str | int | float]) -> dict[str, str]:
+def _variables(table: _Variables) -> dict[str, str]:
     """Harbor fills `${NAME}` from the user's environment, which would hand a task any secret that it names."""
-    return {name: _REFERENCE.sub(lambda match: match[1] or "", str(value)) for name, value in table.items()}
+    texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in table.items()}
+    return {name: _REFERENCE.sub(lambda match: match[1] or "", text) for name, text in texts.items()}
+
+
+def _arguments(text: str) -> list[str]:
+    """Words or a JSON list, after any options."""
+    text = re.sub(r"^(--\S+\s+)+", "", text)
+    return list(map(str, json.loads(text))) if text.startswith("[") else shlex.split(text)
 
 
 def _read_dockerfile(tree: FileTree, where: str) -> tuple[str | None, FileTree]:
@@ -81,15 +103,15 @@ def _read_dockerfile(tree: FileTree, where: str) -> tuple[str | None, FileTree]:
     context = {
         path.removeprefix("environment/"): file for path, file in tree.items() if path.startswith("environment/")
     }
-    for line in decode_text(tree[_DOCKERFILE].read(), f"{where}/{_DOCKERFILE}").replace("\\\n", " ").splitlines():
-        keyword, _, rest = line.strip().partition(" ")
+    text = _COMMENT_OR_BLANK.sub("", decode_text(tree[DOCKERFILE].read(), f"{where}/{DOCKERFILE}"))
+    for line in _CONTINUATION.sub("", text).split("\n"):
+        keyword, rest, *_ = *line.split(maxsplit=1), "", ""
         if keyword.upper() not in ("WORKDIR", "COPY") or "--from=" in rest or "<<" in rest:
             continue
         try:
-            words = json.loads(rest) if rest.lstrip().startswith("[") else shlex.split(rest)
-            *sources, target = (word for word in words if not word.startswith("--"))
-        except (ValueError, AttributeError):
-            raise BadInputError(f"{where}/{_DOCKERFILE}: cannot read {line.strip()!r}.") from None
+            *sources, target = _arguments(rest)
+        except (ValueError, RecursionError):
+            raise BadInputError(f"{where}/{DOCKERFILE}: cannot read {line.strip()!r}.") from None
         place = posixpath.normpath(posixpath.join(workdir or "/", target))
         if keyword.upper() == "WORKDIR":
             workdir = place

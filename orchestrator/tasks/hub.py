@@ -1,6 +1,5 @@
 """Chooses a dataset's files, in a folder or on the Hugging Face Hub."""
 
-import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,16 +9,21 @@ from orchestrator.tasks.settings import TaskSettings
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 TASK_DATA = "task-data.tar.gz"
-ROW_SUFFIXES = (".parquet", ".jsonl", ".json", ".jsonl.gz", ".json.gz", ".ndjson")
+ROW_SUFFIXES = (".parquet", ".jsonl", ".json", ".jsonl.gz", ".json.gz", ".ndjson", ".ndjson.gz")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "state.json", "metadata.json")
 _SPLITS = {"train", "test", "validation", "valid", "dev", "prompt"}
 
 
+def _holds_rows(name: str) -> bool:
+    parts = name.lower().split("/")
+    is_hidden = any(part.startswith(".") or part == "__macosx" for part in parts)
+    return parts[-1].endswith(ROW_SUFFIXES) and parts[-1] not in _NOT_ROWS and not is_hidden
+
+
 def choose_row_files(names: Sequence[str], where: str, settings: TaskSettings) -> list[str]:
-    files = [n for n in sorted(names) if n.lower().endswith(ROW_SUFFIXES) and posixpath.basename(n) not in _NOT_ROWS]
-    files = [name for name in files if not any(part.startswith(".") for part in name.split("/"))]
+    files = list(filter(_holds_rows, sorted(names)))
     words = {name: set(re.split(r"[^a-z0-9]+", name.lower())) for name in files}
-    subsets = {name: name.split("/")[0] for name in files if "/" in name and name.split("/")[0] not in _SPLITS}
+    subsets = {name: top for name in files if "/" in name and (top := name.split("/")[0]).lower() not in _SPLITS}
     known = sorted(set(subsets.values()))
     if settings.subset in known:
         files = [name for name in files if subsets.get(name) == settings.subset]
@@ -27,7 +31,7 @@ def choose_row_files(names: Sequence[str], where: str, settings: TaskSettings) -
         raise BadInputError(f"{where}: set tasks.subset to one of its subsets ({', '.join(known) or 'it has none'}).")
     splits = sorted({word for name in files for word in words[name] & _SPLITS})
     chosen = [name for name in files if settings.split.lower() in words[name]]
-    if not chosen and (len(splits) > 1 or settings.split not in ("train", "test")):
+    if not chosen and (len(splits) > 1 or settings.split.lower() not in ("train", "test")):
         raise BadInputError(f"{where}: has no {settings.split} split. Set tasks.split to one of: {', '.join(splits)}.")
     return chosen or files
 

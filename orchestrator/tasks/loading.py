@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import tarfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -23,9 +24,10 @@ from orchestrator.tasks.hub import (
     download_task_data,
 )
 from orchestrator.tasks.plain_rows import plain_task
-from orchestrator.tasks.rows import Row, read_rows
+from orchestrator.tasks.row_files import read_rows
+from orchestrator.tasks.rows import Row
 from orchestrator.tasks.settings import TaskSettings
-from orchestrator.tasks.task_folders import MARKERS, TaskFolder, find_task_folders, folder_task
+from orchestrator.tasks.task_folders import MARKER, TaskFolder, find_task_folders, folder_task
 from orchestrator.tasks.tmax import tmax_task
 
 log = logging.getLogger("sandloop")
@@ -49,7 +51,8 @@ def load_tasks(settings: TaskSettings, plain_rows: bool = False) -> list[Task]:
     except OSError as error:
         raise BadInputError(f"{error.filename or settings.path}: {error.strerror or error}.") from None
     if not tasks:
-        raise BadInputError(f"{settings.path}: holds no tasks.")
+        wanted = " It has no instruction.md, and no rows in JSON or Parquet." * os.path.isdir(settings.path)
+        raise BadInputError(f"{settings.path}: holds no tasks.{wanted}")
     return _with_unique_ids(tasks, settings.path)
 
 
@@ -79,7 +82,7 @@ def is_on_the_hub(name: str) -> bool:
 
 
 def _read(settings: TaskSettings, plain: bool) -> Iterator[Task]:
-    name, path = settings.path, Path(settings.path).expanduser()
+    name, path = settings.path, Path(os.path.expanduser(settings.path))
     if name.startswith(BUILT_IN_PREFIX):
         return iter(_built_in(name, held_out=False))
     if path.is_file() and not _is_archive(path):
@@ -119,11 +122,7 @@ def _task_folders(path: Path, settings: TaskSettings) -> list[TaskFolder]:
 
 def _read_folder_or_archive(path: Path, settings: TaskSettings, plain: bool) -> Iterator[Task]:
     is_dataset = (path / TASK_DATA).exists() or (path / "task-data").is_dir()
-    if (
-        path.is_file()
-        or (not is_dataset and any(next(path.rglob(marker), None) for marker in MARKERS))
-        or _links_tasks(path)
-    ):
+    if path.is_file() or (not is_dataset and _holds_tasks(path)) or _links_tasks(path):
         return (folder_task(folder, settings) for folder in _task_folders(path, settings))
     names = [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()]
     files = choose_row_files([name for name in names if not name.startswith("task-data/")], str(path), settings)
@@ -133,13 +132,18 @@ def _read_folder_or_archive(path: Path, settings: TaskSettings, plain: bool) -> 
     return _read_row_files([path / name for name in files], data, settings, plain)
 
 
+def _holds_tasks(folder: Path) -> bool:
+    return any(MARKER.search(f"{parent}/{name}") for parent, _, names in os.walk(folder) for name in names)
+
+
 def _links_tasks(folder: Path) -> bool:
-    """`rglob` does not follow links."""
-    return any((entry / marker).exists() for entry in folder.iterdir() if entry.is_symlink() for marker in MARKERS)
+    """`os.walk` does not follow links."""
+    links = filter(Path.is_symlink, folder.iterdir())
+    return any(MARKER.search(str(path)) for link in links for pattern in ("*", "*/*") for path in link.glob(pattern))
 
 
 def _read_row_files(files: list[Path], data: Path | None, settings: TaskSettings, plain: bool) -> Iterator[Task]:
-    data = Path(settings.data).expanduser() if settings.data else data
+    data = Path(os.path.expanduser(settings.data)) if settings.data else data
 
     @cache
     def folders(data: Path) -> dict[str, TaskFolder]:

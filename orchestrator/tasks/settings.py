@@ -1,9 +1,10 @@
 """The `tasks` section."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from actors.errors import BadInputError
 from actors.settings import Settings, Size
 
 
@@ -21,3 +22,9 @@ class TaskSettings(Settings):
     )
     max_size: Size = Field(4 << 30, description="The most that one task file or archive may hold, unpacked.")
     max_task_size: Size = Field(256 << 20, description="The most that one task's files, or one line, may hold.")
+
+    def refuse_above(self, limit: Literal["max_size", "max_task_size"], size: int, where: object) -> None:
+        if size > (most := getattr(self, limit)):
+            raise BadInputError(
+                f"{where}: holds more than {most / (1 << 20):g} MB. If that is intended, raise tasks.{limit}."
+            )

@@ -1,19 +1,25 @@
 """tmax and Harbor task folders, as tasks of the terminal environment."""
 
 import posixpath
+import re
 from dataclasses import dataclass, replace
 
 from actors.envs.terminal_grader import TEST_SCRIPT
 from actors.errors import BadInputError
 from actors.records import Message, Need, Task
 from orchestrator.tasks.file_tree import FileTree, LazyFiles
-from orchestrator.tasks.harbor import apply_harbor
-from orchestrator.tasks.rows import too_large
+from orchestrator.tasks.harbor import DOCKERFILE, apply_harbor
 from orchestrator.tasks.settings import TaskSettings
-from orchestrator.tasks.text import decode_text, runnable
+from orchestrator.tasks.text import decode_text, image_name, runnable
 
 INSTRUCTION = "instruction.md"
-MARKERS = (INSTRUCTION, "task.toml", TEST_SCRIPT)
+MARKER = re.compile(r"(?<![^/])(instruction\.md|task\.toml|tests/test\.sh)\Z", re.IGNORECASE)
+"""The end of a path that makes the folder before it a task."""
+_SENT = ("tests/", "solution/", "environment/seeds/")
+_KNOWN = {
+    name.lower(): name
+    for name in (INSTRUCTION, "task.toml", "image.txt", "setup.sh", TEST_SCRIPT, "solution/solve.sh", DOCKERFILE)
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +32,19 @@ class TaskFolder:
         return decode_text(self.tree[path].read(), f"{self.where}/{path}").strip() if path in self.tree else ""
 
 
+def _usual_spelling(path: str) -> str:
+    folder = next((name for name in (*_SENT, "environment/") if path.lower().startswith(name)), "")
+    return _KNOWN.get(path.lower(), folder + path[len(folder) :])
+
+
+def _in_any_case(files: FileTree) -> FileTree:
+    """Windows and macOS find `setup.sh` in `Setup.SH`. A file keeps its own name too, which a script may use."""
+    return {_usual_spelling(path): stored for path, stored in files.items()} | files
+
+
 def find_task_folders(tree: FileTree, where: str, name: str) -> list[TaskFolder]:
     """The outermost folders that look like tasks, at any depth. `name` is that of the tree's own root."""
-    roots = {path[: -len(m)] for path in tree for m in MARKERS if path == m or path.endswith("/" + m)}
+    roots = {path[: marker.start()] for path in tree if (marker := MARKER.search(path))}
     found: dict[str, FileTree] = {}
     for path, stored in tree.items():
         end = 0
@@ -37,14 +53,13 @@ def find_task_folders(tree: FileTree, where: str, name: str) -> list[TaskFolder]
         if path[:end] in roots:
             found.setdefault(path[:end], {})[path[end:]] = stored
     return [
-        TaskFolder(posixpath.basename(root[:-1]) or name, f"{where}/{root}".rstrip("/"), files)
+        TaskFolder(posixpath.basename(root[:-1]) or name, f"{where}/{root}".rstrip("/"), _in_any_case(files))
         for root, files in sorted(found.items())
     ]
 
 
 def folder_task(folder: TaskFolder, settings: TaskSettings, messages: tuple[Message, ...] = ()) -> Task:
-    if sum(stored.size for stored in folder.tree.values()) > settings.max_task_size:
-        raise too_large(folder.where, settings.max_task_size, "max_task_size")
+    settings.refuse_above("max_task_size", sum(stored.size for stored in folder.tree.values()), folder.where)
     if not messages:
         if not (instruction := folder.text(INSTRUCTION)):
             raise BadInputError(f"{folder.where}: {INSTRUCTION} is missing or empty.")
@@ -52,9 +67,9 @@ def folder_task(folder: TaskFolder, settings: TaskSettings, messages: tuple[Mess
     files = {
         path.removeprefix("environment/"): stored
         for path, stored in folder.tree.items()
-        if path.startswith(("tests/", "solution/", "environment/seeds/")) or path == "setup.sh"
+        if path.startswith(_SENT) or path == "setup.sh"
     }
-    image = folder.text("image.txt") or None
+    image = image_name(folder.text("image.txt"), f"{folder.where}/image.txt")
     needs = {Need.IMAGE} if image else set()
     # Tests that find their folders through these variables can run on any backend.
     if TEST_SCRIPT in files and b"SANDLOOP_VERIFIER" not in runnable(TEST_SCRIPT, files[TEST_SCRIPT].read()):

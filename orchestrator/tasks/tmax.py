@@ -1,14 +1,18 @@
 """Rows of a tmax dataset. Each gives the prompt, and names a task folder that holds the rest."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
 from actors.records import Need, Task
-from orchestrator.tasks.rows import Row, without_nulls
+from orchestrator.tasks.rows import Row, as_id
 from orchestrator.tasks.settings import TaskSettings
 from orchestrator.tasks.task_folders import TaskFolder, folder_task
+from orchestrator.tasks.text import image_name
+
+_TURNS: TypeAdapter[int | None] = TypeAdapter(PositiveInt | None)
 
 
 def _env_config(row: Row) -> dict[str, Any]:
@@ -17,28 +21,24 @@ def _env_config(row: Row) -> dict[str, Any]:
         config = {"env_configs": config}
     if not isinstance(config, dict):
         raise row.error('"env_config" must be an object')
-    listed = config.get("env_configs")
-    first = listed[0] if isinstance(listed, list) and listed else {}
-    return without_nulls(config) | without_nulls(first if isinstance(first, dict) else {})
-
-
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+    listed = (config := row.table(config)).get("env_configs")
+    return config | row.table(listed[0] if isinstance(listed, list) and listed else None)
 
 
 def tmax_task(row: Row, folders: Mapping[str, TaskFolder], settings: TaskSettings) -> Task:
-    config, messages = _env_config(row), row.nested("messages")
-    if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
-        raise row.error('"messages" must be a list of objects with a "role" and a "content"')
-    task_id = str(config.get("task_id", row.fields.get("ground_truth", "")))
+    config = _env_config(row)
+    if not (messages := row.messages("messages")):
+        raise row.error('"messages" is empty')
+    task_id = as_id(config.get("task_id", row.fields.get("ground_truth", "")))
     if task_id not in folders:
         raise row.error(
             f"the task data has no folder for task {task_id!r}" if task_id else '"env_config" has no "task_id"'
         )
-    max_turns = config.get("max_steps")
-    if max_turns is not None and not (isinstance(max_turns, int | float) and 1 <= max_turns < math.inf):
-        raise row.error('"max_steps" must be a number of at least 1')
-    task = folder_task(folders[task_id], settings, tuple(map(without_nulls, messages)))
-    image = config.get("image") or task.image
+    try:
+        max_turns = _TURNS.validate_python(config.get("max_steps"))
+    except ValidationError:
+        raise row.error(f'"max_steps" must be a whole number of at least 1, not {config["max_steps"]!r}') from None
+    task = folder_task(folders[task_id], settings, messages)
+    image = image_name(config.get("image", ""), f'{row.where}: "image"') or task.image
     needs = task.needs | {Need.IMAGE} if image else task.needs
-    return replace(task, image=image, needs=needs, max_turns=int(max_turns) if max_turns else None)
+    return replace(task, image=image, needs=needs, max_turns=max_turns)

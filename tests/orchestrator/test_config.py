@@ -31,6 +31,13 @@ def test_a_config_loads_as_windows_saves_it_and_names_its_run(tmp_path, encoding
         ("[run]\nname = '../elsewhere'", "run.name: "),
         ("pool = 3", "pool: should be a table"),
         ("[run]\n\nsteps = = 3", "line 3"),
+        ("[sandbox]\nlease = 15m", 'Write text, such as "90m", in quotes'),
+        ('[run]\ndir = "C:\\Users"', "Put text that has backslashes in single quotes"),
+        ("[run]\nsteps =\u00a03", "U+00A0 (no-break space)"),
+        ("```toml\n[run]\n```", "Remove the Markdown fence"),
+        ("[Run]\nsteps = 3", "Did you mean run?"),
+        ("[run]\ndevice = 'CPU'", "should be 'auto', 'cpu' or 'cuda', not 'CPU'"),
+        ("[sandbox]\nlease = true", "sandbox.lease: should be a number, not True."),
         ("[rollout]\ntop_p = 0.9", "the learner must reproduce it"),
         (
             "[sandbox]\nlease = '5 weeks'",
@@ -44,7 +51,7 @@ def test_a_config_loads_as_windows_saves_it_and_names_its_run(tmp_path, encoding
     ],
 )
 def test_a_bad_config_names_the_cause(tmp_path, text, message):
-    (tmp_path / "bad.toml").write_text(text)
+    (tmp_path / "bad.toml").write_bytes(text.encode())
     with pytest.raises(BadInputError) as caught:
         load_config(tmp_path / "bad.toml")
     assert message in str(caught.value)

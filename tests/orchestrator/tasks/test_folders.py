@@ -57,6 +57,29 @@ def test_a_tmax_task_loads_in_any_wrapping_with_runnable_scripts_and_untouched_d
     }
 
 
+@pytest.mark.parametrize("spelling", [str.upper, str.title])
+def test_a_tasks_own_files_are_found_in_any_letter_case(tmp_path, spelling):
+    files = {"instruction.md": "Go.", "image.txt": "debian", "task.toml": "[Agent]\nTimeout_Sec = 9"}
+    files |= {"setup.sh": "a", "tests/test.sh": "b", "solution/solve.sh": "c", "environment/dockerfile": "WORKDIR /w"}
+    files = {spelling(name): text for name, text in files.items()} | {spelling("environment/seeds/") + "A.txt": "d"}
+    litter = {".DS_Store": b"\0", "__MACOSX/one/._instruction.md": b"\0"}
+    (task,) = load(write_files(write_files(tmp_path / "one", files).parent, litter))
+    assert (task.messages[0]["content"], task.image, task.time_limit, task.workdir) == ("Go.", "debian", 9, "/w")
+    sent = {"setup.sh": b"a", "tests/test.sh": b"b", "solution/solve.sh": b"c", "seeds/A.txt": b"d"}
+    assert {path: file.data for path, file in task.files.items()} == sent
+
+
+def test_harbors_variables_and_network_mode_mean_what_they_say(tmp_path):
+    settings = '[environment]\nnetwork_mode = "Public"\nenv = {Debug = true, URL = "${HOST:-db}:${PORT:-5432}"}'
+    (task,) = load(write_files(tmp_path, {"instruction.md": "Go.", "task.toml": settings}))
+    assert (task.variables, task.offline) == ({"Debug": "true", "URL": "db:5432"}, False)
+
+
+def test_an_archive_that_git_lfs_never_fetched_is_named(tmp_path):
+    with pytest.raises(BadInputError, match="a Git LFS pointer"):
+        load(write_files(tmp_path, {"task-data.tar.gz": "version https://git-lfs.github.com/spec/v1\n"}))
+
+
 def test_tmax_rows_give_the_prompt_and_their_nulls_override_nothing(tmp_path):
     archive(tmp_path / "task-data.tar.gz", *((f"{task}/{name}", text) for task in "abc" for name, text in TMAX.items()))
     configs = [
@@ -95,6 +118,8 @@ def test_a_harbor_task_brings_its_settings_and_none_of_the_users_variables(tmp_p
         ({"task.toml": "[agent]\ntimeout_sec = 'soon'"}, "task.toml: agent.timeout_sec"),
         ({"task.toml": "\n[agent"}, "task.toml: not valid TOML"),
         ({"task.toml": "[[steps]]\nname = 'a'"}, "[[steps]] are not supported"),
+        ({"task.toml": "[agent]\ntimeout_sec = inf"}, "agent.timeout_sec: Input should be a finite number"),
+        ({"image.txt": "# Ours.\ndebian"}, "image.txt: should be one image's name and nothing else"),
         ({"tests/big": "x" * 2000}, "raise tasks.max_task_size"),
     ],
 )

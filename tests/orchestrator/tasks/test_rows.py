@@ -1,14 +1,17 @@
 import gzip
+import itertools
 import json
+import lzma
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+from actors.envs.code.environment import TESTS_FILE
 from actors.errors import BadInputError
 from orchestrator.tasks.loading import load_tasks
 from orchestrator.tasks.settings import TaskSettings
-from tests.support.tasks import HUMANEVAL_ROW, MBPP_ROW, write_files, write_rows
+from tests.support.tasks import HUMANEVAL_ROW, MBPP_ROW, write_files, write_rows, write_task_folders
 
 ROWS = [HUMANEVAL_ROW, HUMANEVAL_ROW | {"task_id": "Own/1"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -33,6 +36,8 @@ FORMS = {
     "lines-named.JSON": "\n".join(LINES).encode(),
     "rows.jsonl.gz": gzip.compress("\n".join(LINES).encode()),
     "gzip-without-suffix.json": gzip.compress(json.dumps(ROWS).encode()),
+    "CAPITALS.JSONL": json.dumps({"DATA": [{f"{k.upper()} ": v for k, v in row.items()} for row in ROWS]}).encode(),
+    "empty-rows.jsonl": "\n".join([LINES[0], "{}", "null", '{"prompt": " ", "test": NaN}', LINES[1]]).encode(),
     "rows.parquet": parquet([row | {"starter_code": None} for row in ROWS]),
 }
 
@@ -63,8 +68,23 @@ def test_every_form_of_a_file_gives_the_same_tasks(tmp_path, name):
         (b"\n" + LINES[0].encode("latin-1"), "tasks.jsonl line 2: not UTF-8"),
         (FORMS["rows.jsonl.gz"][:-20], "damaged or cut short"),
         (FORMS["rows.parquet"][:-20], "not a readable Parquet file"),
+        (f"// Ours.\n{LINES[0]}", "JSON has no comments"),
+        (f"```json\n{LINES[0]}\n```", "Remove the Markdown fence"),
+        (LINES[0][:-1] + ", }", "Remove the comma after the last item"),
+        (repr(ROWS[0]), "This is Python's notation"),
+        ("{\u201cprompt\u201d: 1}", "U+201C (left double quotation mark)"),
+        ('"prompt";"test"\r\na;b', "this is a table such as CSV"),
+        ('{"prompt": {"0": "a"}, "test": {"0": "b"}}', 'orient="records"'),
+        (b"PK\x03\x04\x14\x00", "this is a zip archive or a spreadsheet"),
+        (lzma.compress(LINES[0].encode()), "compressed with xz"),
+        ("version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+        ('{"Test": "a", "test": "b"}', 'line 1: "Test" and "test" count as the same name'),
+        (json.dumps(HUMANEVAL_ROW | {"entry_point": "Double"}), '"entry_point" is Double, which "prompt" does not'),
+        (json.dumps(HUMANEVAL_ROW | {"entry_point": "double(x)"}), "'double(x)' is not a function's name"),
+        ('{"problem": "p", "tests": {"inputs": "12", "outputs": "34"}}', "inputs and outputs must be lists"),
+        ('{"problem": "p", "tests": [{"input": "1", "output": "1", "testtype": "call"}]}', "has the type 'call'"),
     ],
-    ids=range(16),
+    ids=itertools.count(),
 )
 def test_a_bad_file_is_refused_with_its_name_and_line(tmp_path, content, message):
     with pytest.raises(BadInputError) as caught:
@@ -84,6 +104,56 @@ def test_a_gzip_bomb_is_refused_before_it_is_unpacked(tmp_path, filler):
 def test_a_file_past_the_limit_names_the_setting(tmp_path, name):
     with pytest.raises(BadInputError, match=r"raise tasks\.max_size"):
         load(write_files(tmp_path, {name: FORMS[name]}) / name, max_size=300)
+
+
+def test_a_line_past_the_limit_is_named(tmp_path):
+    rows = write_rows(tmp_path / "t.jsonl", *[MBPP_ROW] * 9, MBPP_ROW | {"notes": "x" * 1000}, MBPP_ROW)
+    with pytest.raises(BadInputError, match=r"line 10: .* raise tasks\.max_task_size"):
+        load(rows, max_task_size=1000)
+
+
+def plain(tmp_path, *rows):
+    return load_tasks(TaskSettings(path=str(write_rows(tmp_path / "t.jsonl", *rows))), plain_rows=True)
+
+
+def test_a_column_named_data_is_not_taken_for_a_list_of_rows(tmp_path):
+    assert [task.data["data"] for task in plain(tmp_path, {"prompt": "Sort.", "data": [2, 1]})] == [[2, 1]]
+    assert [task.data["data"] for task in plain(tmp_path, {"data": [{"a": 1}]}, {"data": []})] == [[{"a": 1}], []]
+
+
+def test_empty_rows_and_ids_shift_no_tasks_id(tmp_path):
+    tasks = plain(tmp_path, {}, {"prompt": "a", "id": ""}, {"prompt": None}, {"prompt": "b", "id": float("nan")})
+    assert [task.id for task in tasks] == ["t-0", "t-1"]
+
+
+def test_messages_reach_the_template_with_roles_that_it_knows(tmp_path):
+    (task,) = plain(tmp_path, {"Messages": [{"Role": " User", "Content": "a\r\nb", "name": None}]})
+    assert task.messages == ({"role": "user", "content": "a\nb"},)
+    with pytest.raises(BadInputError, match="has the role 'human'"):
+        plain(tmp_path, {"messages": [{"role": "human", "content": "a"}]})
+    with pytest.raises(BadInputError, match='"messages" holds no text'):
+        plain(tmp_path, {"messages": [{"role": "user", "content": " "}]})
+
+
+def test_function_tests_in_capitals_are_not_taken_for_stdin(tmp_path):
+    row = {"problem": "p", "tests": [{"Input": [1], "Output": None, "TestType": "Functional"}]}
+    (task,) = load(write_rows(tmp_path / "t.jsonl", row | {"metadata": {"Func_Name": "f "}}))
+    tests = json.loads(task.files[TESTS_FILE].data)
+    assert (tests["kind"], tests["functions"], tests["cases"]) == ("calls", ["f"], [[[1], [None]]])
+
+
+def test_a_tmax_row_may_have_its_numbers_as_text_or_decimals(tmp_path):
+    (write_task_folders(tmp_path / "task-data") / "task-0").rename(tmp_path / "task-data" / "3")
+    config = {"Task_ID": 3.0, "max_steps": "5", "image": " debian "}
+    row = {"messages": [{"role": "user", "content": "Go."}], "env_config": config}
+    (task,) = load(write_rows(tmp_path / "t.jsonl", row))
+    assert (task.id, task.max_turns, task.image) == ("3", 5, "debian")
+
+
+def test_a_dataset_folder_may_be_in_capitals_and_hold_a_macs_litter(tmp_path):
+    litter = dict.fromkeys([".DS_Store", "Train/._A.JSONL", "__MACOSX/Train/A.JSONL", "Metadata.json"], b"\0\5")
+    write_files(tmp_path, {"Train/A.JSONL": LINES[0], "Test/A.JSONL": LINES[1]} | litter)
+    assert [[task.id for task in load(tmp_path, split=split)] for split in ("train", "TEST")] == [["Own/0"], ["Own/1"]]
 
 
 def test_repeated_ids_are_kept_apart(tmp_path):
