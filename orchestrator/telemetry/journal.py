@@ -33,8 +33,9 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Without any that a crash left unreadable."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError):
-                yield json.loads(line)
+            with contextlib.suppress(ValueError, RecursionError):
+                if isinstance(row := json.loads(line), dict):
+                    yield row
 
 
 def replace_text(path: Path, text: str) -> None:

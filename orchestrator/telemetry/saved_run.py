@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -159,6 +160,8 @@ class SavedRun:
         for event in _rows(self._journal):
             try:
                 name, now = event["event"], float(event["time"])
+                if not math.isfinite(now):
+                    raise ValueError(now)
                 if name == "run_started" or not attempts:
                     self._refuse_newer_format(event)
                     if attempts:
@@ -170,7 +173,7 @@ class SavedRun:
                     attempt.state, attempt.error = _ending(event)
                 for handler in handlers[name]:
                     handler(event)
-            except (AttributeError, KeyError, TypeError, ValueError):
+            except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
                 unreadable += 1
         if not attempts:
             raise BadInputError(f"{self._journal}: it holds no event.")
