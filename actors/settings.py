@@ -47,7 +47,10 @@ Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes)]
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+    # Infinity in a table of options would be saved as null, which TOML does not have.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, ser_json_inf_nan="constants"
+    )
 
     @field_validator("*", mode="wrap")
     @classmethod

@@ -21,8 +21,12 @@ def override(values: dict[str, Any], key: str, value: Any) -> None:
     field = section.model_fields.get(path[depth - 1]) if section and len(path) > 1 else None
     if field is None or (len(path) > depth and get_origin(field.annotation) is not dict):
         raise BadInputError(unknown_setting(".".join(path)))
+    if isinstance(value, str) and value.encode(errors="replace").decode() != value:
+        raise BadInputError(f"{key}: not UTF-8 text.")
     if isinstance(value, str) and get_origin(field.annotation) in (list, dict):
         value = _literal(value)
+        if _has_null_in_a_list(value):
+            raise BadInputError(f"{key}: a list cannot hold null, since the run's config.toml could not.")
         # One item needs no brackets.
         value = [value] if isinstance(value, str) and get_origin(field.annotation) is list else value
     elif isinstance(value, str) and field.default is None and value.lower() in ("none", "null"):
@@ -55,12 +59,18 @@ def _override_in_environment(values: dict[str, Any], key: str, value: Any) -> No
         raise BadInputError(f"{key}: an environment has only a weight and the tables {', '.join(OWN_SECTIONS)}.")
 
 
+def _has_null_in_a_list(value: Any) -> bool:
+    if isinstance(value, list):
+        return None in value or any(map(_has_null_in_a_list, value))
+    return isinstance(value, dict) and any(map(_has_null_in_a_list, value.values()))
+
+
 def _literal(text: str) -> Any:
     if text.lower() in (words := {"true": True, "false": False, "none": None}):
         return words[text.lower()]
     for parse in (json.loads, lambda text: tomllib.loads(f"value = {text}")["value"]):
         try:
             return parse(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
     return text

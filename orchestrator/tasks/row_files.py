@@ -128,7 +128,7 @@ def _wrapped(value: object) -> list[Any] | None:
 
 def _advice(error: json.JSONDecodeError) -> str:
     before, rest = error.doc[max(error.pos - 200, 0) : error.pos], error.doc[error.pos : error.pos + 5]
-    if rest.startswith(("//", "/*", "#")):
+    if rest.startswith(("//", "/*")):
         return " JSON has no comments."
     if rest.startswith(("'", "True", "False", "None")):
         return " This is Python's notation. Write the rows with json.dumps."
