@@ -1,0 +1,75 @@
+"""The gateway's requests and streams. Whole requests are mutated in tests/actors/gateway/test_bad_requests.py."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from actors.gateway import anthropic, openai
+from actors.gateway.exchange import Ask, Heard, RefusedError, Said, Use
+from tests.properties.strategies import examples, json_values, mixtures, names, with_one_odd_value
+
+texts = mixtures("\n\n", "\r", "data: ", "[DONE]", "\u2028", size=4)
+uses = st.lists(st.builds(Use, names, names, st.dictionaries(names, json_values, min_size=1, max_size=2)), max_size=2)
+
+
+def in_openais_words(system, question, text, calls, output):
+    functions = [{"id": one.id, "function": {"name": one.name, "arguments": one.arguments}} for one in calls]
+    messages = [
+        {"role": "developer", "content": system},
+        {"role": "user", "content": [{"type": "text", "text": question}]},
+        {"role": "assistant", "content": text, "tool_calls": functions},
+        {"role": "tool", "content": output},
+    ]
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    return {"messages": messages, "tools": [tool], "max_tokens": 5, "stop": "x"}
+
+
+def in_anthropics_words(system, question, text, calls, output):
+    blocks = [{"type": "tool_use", "id": one.id, "name": one.name, "input": one.arguments} for one in calls]
+    messages = [
+        {"role": "user", "content": question},
+        {"role": "assistant", "content": [{"type": "text", "text": text}, *blocks]},
+        {"role": "user", "content": [{"type": "tool_result", "content": output}]},
+    ]
+    tool = {"name": "f", "input_schema": {"type": "object"}}
+    return {"system": system, "messages": messages, "tools": [tool], "max_tokens": 5, "stop_sequences": ["x"]}
+
+
+@examples(30)
+@given(texts.filter(bool), texts, texts, uses, texts)
+def test_a_conversation_is_heard_alike_in_both_dialects(system, question, text, calls, output):
+    said = (system, question, text, calls, output)
+    one, other = openai.read(in_openais_words(*said)), anthropic.read(in_anthropics_words(*said))
+    heard = [Heard("system", system), Heard("user", question), Heard("assistant", text, tuple(calls))]
+    assert one.messages == other.messages == [*heard, Heard("tool", output)]
+    assert (
+        (one.tools, one.max_tokens, one.stop) == (other.tools, 5, ("x",)) == (other.tools, other.max_tokens, other.stop)
+    )
+
+
+@pytest.mark.parametrize(("dialect", "write"), [(openai, in_openais_words), (anthropic, in_anthropics_words)])
+def test_a_request_with_any_one_odd_value_is_heard_as_text_or_refused(dialect, write):
+    for body in with_one_odd_value(write("s", "q", "t", [Use("1", "f", {"a": 1})], "o")):
+        try:
+            assert all(isinstance(message.text, str) for message in dialect.read(body).messages)
+        except RefusedError as error:
+            assert error.status == 400
+
+
+def events(stream):
+    return [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: {")]
+
+
+@examples(30)
+@given(texts, uses)
+def test_a_stream_adds_up_to_the_reply(text, calls):
+    ask, said = Ask("m", [], [], None, (), True, False), Said("1", text, "", tuple(calls), False, None, 1, 1)
+    arguments = [one.arguments for one in calls]
+    deltas = [event["choices"][0]["delta"] for event in events(openai.streamed(ask, said))]
+    assert "".join(delta.get("content", "") for delta in deltas) == text
+    assert [json.loads(c["function"]["arguments"]) for d in deltas for c in d.get("tool_calls", ())] == arguments
+    deltas = [event.get("delta", {}) for event in events(anthropic.streamed(ask, said))]
+    assert "".join(delta.get("text", "") for delta in deltas) == text
+    assert [json.loads(delta["partial_json"]) for delta in deltas if "partial_json" in delta] == arguments
