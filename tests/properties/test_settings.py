@@ -111,9 +111,10 @@ def test_a_flag_means_what_the_same_value_means_in_a_file(tmp_path, options, nam
     assert load_config(None, flags | {"tasks.path": name}) == load_config(tmp_path / "a.toml")
 
 
-def saved_and_loaded(config, tmp_path):
+def survives_saving(config, tmp_path):
     (tmp_path / "config.toml").write_bytes(tomli_w.dumps(config.shareable()).encode())
-    return load_config(tmp_path / "config.toml")
+    # As text, in which NaN equals itself.
+    return repr(load_config(tmp_path / "config.toml").shareable()) == repr(config.shareable())
 
 
 @examples(250)
@@ -126,7 +127,7 @@ def test_any_flag_is_refused_or_survives_config_toml(tmp_path, key, word, in_an_
     except BadInputError as error:
         assert key.partition(".")[0] in str(error)
     else:
-        assert saved_and_loaded(config, tmp_path).shareable() == config.shareable()
+        assert survives_saving(config, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_no_odd_word_leaves_a_config_that_cannot_be_saved(tmp_path, key):
         except BadInputError as error:
             assert str(error).startswith(key.removesuffix(".a"))
         else:
-            assert saved_and_loaded(config, tmp_path).shareable() == config.shareable()
+            assert survives_saving(config, tmp_path)
 
 
 @examples(60)
