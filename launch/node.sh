@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs on every replica of a job of your own: forms the Ray cluster, runs COMMAND on the first, and ends with its status.
-# Usage: launch/node.sh [--sweep RUN]... [--podman] [--wait_for_nodes S] [--grace S] COMMAND [ARGUMENT]...
+# Usage: launch/node.sh [--sweep RUN]... [--podman] [--wait-for-nodes S] [--grace S] COMMAND [ARGUMENT]...
 set -euo pipefail
 
 flags=()

@@ -1,13 +1,10 @@
 """What a command takes and gives."""
 
-from argparse import ArgumentParser
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 Overrides = dict[str, str]
-NewCommand = Callable[[str, str], ArgumentParser]
-"""Takes a command's name and summary."""
+"""The dotted settings of the command line."""
 _MAX_LISTED = 30
 
 

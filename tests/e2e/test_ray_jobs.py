@@ -20,7 +20,7 @@ def test_jobs_reach_a_real_job_server_and_end_as_their_runs_do(root_user, tmp_pa
         "launch",
         "ray",
         "my run.toml",
-        "--working_dir",
+        "--working-dir",
         laptop,
         "--secret",
         "MY_KEY",
@@ -31,7 +31,7 @@ def test_jobs_reach_a_real_job_server_and_end_as_their_runs_do(root_user, tmp_pa
     jobs = {"train": train, "load": load, "bad": [*train, "--tasks.path", "nowhere.jsonl", "--run.name", "bad"]}
     script = "ray start --head --node-ip-address 10.77.0.1 --num-cpus 2 --disable-usage-stats\n"
     for name, words in jobs.items():
-        command = shlex.join([*map(str, words), "--json", "--runs_dir", str(tmp_path)])
+        command = shlex.join([*map(str, words), "--json", "--runs-dir", str(tmp_path)])
         script += f"MY_KEY=twelve-chars {command} > {name}.json; echo $? >> statuses\n"
     done = run(*private(*ON_ONE_ADDRESS, "bash", "-c", script), cwd=tmp_path, no_proxy="127.0.0.1,10.77.0.1")
 

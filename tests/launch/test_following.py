@@ -8,6 +8,7 @@ import pytest
 
 from actors.errors import RunError
 from orchestrator.ops.launch import ray_job
+from orchestrator.ops.launch.ray_request import RayRequest
 
 pytest.importorskip("aiohttp_cors", reason="pip install '.[cluster]'")
 
@@ -38,12 +39,12 @@ class Hanging(BaseHTTPRequestHandler):
 def job(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hanging) as server:
         server.released, server.states = threading.Event(), ["RUNNING", None, "RUNNING", "FAILED"]
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("RAY_API_SERVER_ADDRESS", address)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         try:
-            yield ray_job.RayJob(ray_job.RayRequest(address, "mine-1", "true", {}, [], None), patience=120)
+            yield ray_job.RayJob(RayRequest(address, "mine-1", "true", {}, [], None), patience=120)
         finally:
             server.released.set()
             server.shutdown()

@@ -37,7 +37,7 @@ from orchestrator.cli.main import main
 
 clock = time.monotonic
 time.monotonic = lambda: clock() + 3600 * (b"1 of 2 nodes have joined" in Path("log").read_bytes())
-sys.exit(main(["launch", "node", "--wait_for_nodes", "400", "-c", "touch ran"]))
+sys.exit(main(["launch", "node", "--wait-for-nodes", "400", "-c", "touch ran"]))
 """
 TWO_REPLICAS = {"BEAKER_REPLICA_COUNT": 2, "BEAKER_LEADER_REPLICA_HOSTNAME": "10.77.0.1"}
 
@@ -87,7 +87,7 @@ def test_the_janitor_sweeps_a_killed_run_but_not_one_that_another_job_has(servic
 
 
 def test_a_replica_without_a_head_fails_at_the_deadline(root_user, tmp_path):
-    command = private(*ON_ONE_ADDRESS, NODE, "--wait_for_nodes", 1, "touch", "ran")
+    command = private(*ON_ONE_ADDRESS, NODE, "--wait-for-nodes", 1, "touch", "ran")
     stderr = run(*command, cwd=tmp_path, status=1, BEAKER_REPLICA_RANK=1, **TWO_REPLICAS).stderr
     assert "After 1 s, no Ray head answers at 10.77.0.1:" in stderr and not (tmp_path / "ran").exists()
 

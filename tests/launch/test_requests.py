@@ -90,7 +90,7 @@ def test_the_variables_name_the_cluster_and_workspace_unless_flags_do(dry):
         ("quickstart", "--cluster a/b --weka ours --preemptible", "/weka/ours/sandloop/ada/quickstart", "quickstart"),
         ("old.toml", "--preemptible", "/weka/ours/old-folder", "old-app"),
         ("old.toml", "--run.name new", "/weka/ours/new", "new"),
-        ("old.toml", "--run.name new --runs_dir /weka/theirs", "/weka/theirs/new", "new"),
+        ("old.toml", "--run.name new --runs-dir /weka/theirs", "/weka/theirs/new", "new"),
         ("old.toml", "--run.name new --run.dir /weka/ours/x --sandbox.app y", "/weka/ours/x", "y"),
     ],
 )
@@ -143,7 +143,7 @@ def test_named_hosts_get_weka_and_infiniband_only_from_a_flag(dry):
 def test_a_recipes_example_hosts_stop_a_real_launch(sandloop, target):
     os.environ["OPEN_SANDBOX_DOMAIN"] = "sandbox.test"
     recipe = LAUNCH / "configs/tmax-4b.toml"
-    refusal = sandloop(f"launch {target} --submit_timeout 1", recipe, status=2).err.splitlines()[-1]
+    refusal = sandloop(f"launch {target} --submit-timeout 1", recipe, status=2).err.splitlines()[-1]
     warnings = sandloop(f"launch {target} --dry-run", recipe).err
     for host in ("sandbox.example.org", "mirror.example.org/docker-hub"):
         assert f"{host} is only an example" in refusal and f"{host} is only an example" in warnings
@@ -229,8 +229,8 @@ def test_secrets_go_by_name_and_addresses_by_value(sandloop, dry):
         ("beaker --num_nodes 2 --gpus 1", "the run needs 4 GPUs (learner.count 2, engine.count 2)"),
         (f"beaker {UNEVEN} --num_nodes 2 --gpus 8", "which is 10 on each of 2 nodes, not 8"),
         (f"beaker {UNEVEN} --num_nodes 2", "Give more nodes"),
-        ("beaker --preemptible --cluster a/no-weka", "or pass --no_preemptible"),
-        ("beaker --no_preemptible --min_runtime 2h", "Leave one out"),
+        ("beaker --preemptible --cluster a/no-weka", "or pass --no-preemptible"),
+        ("beaker --no-preemptible --min_runtime 2h", "Leave one out"),
         ("ray --environment a", "--environment: it is for a job with --loadtest"),
         ("beaker --num_nodes 1", "learner.per_node puts learners on 2 nodes"),
         ("beaker --num_nodes 2 --engine.count 30", "which is 16 on each of 2 nodes"),
@@ -246,8 +246,8 @@ def test_secrets_go_by_name_and_addresses_by_value(sandloop, dry):
         ("ray --secret SERVICE_KEY=hunter2", "give only the name of a variable that is set"),
         ("ray --secret UNSET_KEY", "give only the name of a variable that is set"),
         ("ray --address ray://127.0.0.1:10001", "--address: should be the job server's"),
-        ("ray --working_dir nowhere", "--working_dir: nowhere: no such folder"),
-        ("ray --working_dir . --run.dir runs/x", "which Ray deletes"),
+        ("ray --working-dir nowhere", "--working-dir: nowhere: no such folder"),
+        ("ray --working-dir . --run.dir runs/x", "which Ray deletes"),
         ("ray --pool.sise 4", "Did you mean pool.size?"),
         ("ray --rollout.temperature 0", "rollout.temperature: must be above 0"),
         ("ray --tasks.path=", "tasks.path: not set"),
@@ -270,7 +270,7 @@ def test_what_stays_behind_or_would_be_lost_is_named(sandloop, tmp_path):
     assert "tasks.path: mine.jsonl is not sent" in warnings and "/tmp/run is neither on weka nor in /output" in warnings
     assert "--image: not given" in warnings and "--cluster: not given" in warnings
     assert "mine.jsonl is not sent" in sandloop(f"launch ray {TOY} --dry-run --tasks.path mine.jsonl").err
-    assert not sandloop(f"launch ray {TOY} --dry-run --tasks.path mine.jsonl --working_dir .").err
+    assert not sandloop(f"launch ray {TOY} --dry-run --tasks.path mine.jsonl --working-dir .").err
 
 
 @pytest.mark.parametrize("path", sorted(LAUNCH.glob("configs/*.toml")), ids=lambda path: path.name)

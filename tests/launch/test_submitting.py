@@ -64,7 +64,7 @@ def test_a_script_submits_the_same_job_by_itself_and_through_mason(beaker_servic
 
 def test_a_script_takes_grpo_fasts_mirror_and_can_be_made_not_preemptible(beaker_service):
     variables = USER | beaker_service.env | {"IMAGE_PREFIX": "", "SWERL_OPENSANDBOX_IMAGE_PREFIX": "old.test/hub"}
-    run(LAUNCH / "toy-opensandbox.sh", "--cluster", "a/no-weka", "--no_preemptible", **variables)
+    run(LAUNCH / "toy-opensandbox.sh", "--cluster", "a/no-weka", "--no-preemptible", **variables)
     ((task,),) = (one["tasks"] for one in beaker_service.experiments)
     assert not task["context"].get("preemptible") and "--sandbox.image_prefix=old.test/hub" in task["arguments"][0]
 
@@ -93,7 +93,7 @@ def test_secrets_are_looked_up_by_name_and_the_users_own_come_first(beaker_servi
         ({}, [], {"BEAKER_CONFIG": "nowhere"}, 2, "Set BEAKER_TOKEN"),
         ({}, [], {"BEAKER_TOKEN": "expired"}, 1, "Beaker: invalid token"),
         ({"refusal": "no such budget"}, [], {}, 2, "Beaker refused the job: [code=400] no such budget"),
-        ({"is_down": True}, ["--submit_timeout", "1"], {}, 1, "Beaker gave no answer in 1 s"),
+        ({"is_down": True}, ["--submit-timeout", "1"], {}, 1, "Beaker gave no answer in 1 s"),
     ],
 )
 def test_a_failed_submission_says_why(beaker_service, state, flags, variables, status, message):
@@ -109,6 +109,6 @@ def test_a_failing_mason_fails_the_launch():
 def test_a_job_server_that_never_answers_is_given_up():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
-        flags = ["ray", "--address", address, "--submit_timeout", "1"]
+        flags = ["ray", "--address", address, "--submit-timeout", "1"]
         stderr = run(LAUNCH / "toy-modal.sh", *flags, status=1, no_proxy="127.0.0.1").stderr
     assert f"Ray's job server at http://{address} gave no answer in 1 s" in stderr

@@ -1,8 +1,6 @@
 """Makes an experiment's spec and submits it, both with beaker-py."""
 
 import logging
-import time
-import uuid
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -99,8 +97,7 @@ def _find_secrets(client: beaker.Beaker, request: BeakerRequest) -> dict[str, st
 
 
 def submit(request: BeakerRequest, patience: float) -> Submitted:
-    # Beaker wants a new name for each experiment, also for one that resumes a run.
-    name = f"{request.job.tag}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    name = request.job.new_id()
 
     def create() -> Submitted:
         workspace = {"default_workspace": request.workspace} if request.workspace else {}

@@ -70,7 +70,7 @@ def beaker_request(draft: Draft, flags: Namespace) -> BeakerRequest:
     buckets = _buckets(job, has_weka, flags)
     datasets = _datasets(flags.beaker_datasets)
     if flags.preemptible is False and flags.min_runtime is not None:
-        raise BadInputError("--no_preemptible: past its --min_runtime, any job may be preempted. Leave one out.")
+        raise BadInputError("--no-preemptible: past its --min_runtime, any job may be preempted. Leave one out.")
     preemptible = flags.preemptible or flags.min_runtime is not None
     _check_storage(job, [f"/weka/{bucket}" for bucket in buckets], datasets, preemptible)
     if draft.load_tests:
@@ -131,7 +131,7 @@ def _runs_dir(has_weka: bool, buckets: Sequence[str]) -> str:
     try:
         return f"{root}/{as_tag(getpass.getuser())}"
     except (KeyError, OSError):
-        raise BadInputError("--runs_dir: needed, since this user has no name to put in the default.") from None
+        raise BadInputError("--runs-dir: needed, since this user has no name to put in the default.") from None
 
 
 def _buckets(job: Job, has_weka: bool, flags: Namespace) -> list[str]:
@@ -180,12 +180,12 @@ def _check_storage(job: Job, lasting: Sequence[str], datasets: Iterable[str], pr
             )
             raise BadInputError(
                 f"run.dir: {job.run_dir} would not outlive this preemptible job, so each preemption would lose all "
-                f"its training. Put it {where}, or pass --no_preemptible and no --min_runtime."
+                f"its training. Put it {where}, or pass --no-preemptible and no --min_runtime."
             )
         if not job.draft.config.checkpoint.enabled:
             raise BadInputError(
                 "checkpoint.enabled: must be true for a preemptible job, or it could not resume. Turn it on, or pass "
-                "--no_preemptible and no --min_runtime."
+                "--no-preemptible and no --min_runtime."
             )
     if not _inside(job.run_dir, [*lasting, RESULTS]):
         log.warning("run.dir: %s is neither on weka nor in %s, so it goes when the job ends.", job.run_dir, RESULTS)

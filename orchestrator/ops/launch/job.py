@@ -6,6 +6,8 @@ Nothing here reads the tasks or the model, which only the nodes need to have.
 import posixpath
 import re
 import shlex
+import time
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,6 +76,10 @@ class Job:
     def grace(self) -> int:
         """Seconds from SIGTERM to SIGKILL."""
         return round(self.draft.config.checkpoint.grace) + _SAVING_TIME
+
+    def new_id(self) -> str:
+        """Ray and Beaker want a new name for each submission, also for one that resumes a run."""
+        return f"{self.tag}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
 
     def runs(self) -> dict[str, str]:
         """Each run's folder, by its name."""

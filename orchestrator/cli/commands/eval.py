@@ -1,0 +1,34 @@
+"""`sandloop eval`."""
+
+from argparse import Namespace
+from dataclasses import asdict
+
+from orchestrator import jobs
+from orchestrator.cli.dry_run import settings_of
+from orchestrator.cli.result import Overrides, Result, listed
+from orchestrator.config import load_config
+from orchestrator.ops.figures import two_places
+from orchestrator.plan import plan_evaluation
+
+
+def run(arguments: Namespace, overrides: Overrides) -> Result:
+    config = load_config(arguments.config, overrides)
+    if arguments.dry_run:
+        return settings_of(plan_evaluation(config, download=False))
+    result, folder = jobs.evaluate(config)
+    width = max(len(task.id) for task in result.tasks)
+    worst_first = sorted(result.tasks, key=lambda task: (task.mean_reward is not None, task.mean_reward))
+    lines = listed(
+        [f"{t.id:<{width}}  reward {two_places(t.mean_reward)}  passed {t.passed} of {t.graded}" for t in worst_first]
+    )
+    lines.append(
+        f"Mean reward {two_places(result.mean_reward)} over {result.episodes} episodes, {result.excluded} excluded."
+    )
+    lines += [
+        f"{name}: {two_places(own.mean_reward)} over {own.episodes}." for name, own in result.environments.items()
+    ]
+    lines += [
+        "  ".join(f"pass@{k} {chance:.2f}" for k, chance in result.pass_at.items()),
+        f"Episodes: {folder}/episodes",
+    ]
+    return Result(asdict(result) | {"run_dir": str(folder)}, "\n".join(lines), ok=result.mean_reward is not None)

@@ -1,0 +1,115 @@
+"""The flags of `sandloop launch`. mason's are shown with its underscores, and sandloop's own with hyphens."""
+
+from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.cli.flags import LOAD_FLAGS, add_in_both_spellings
+
+_REPEATED: dict[str, Any] = {"action": "append", "default": []}
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+_PRIORITIES = ("low", "normal", "high", "urgent", "immediate")
+_MAX_SECONDS = 10 * 365 * 86400
+
+
+def _seconds(text: str) -> float:
+    from pydantic import TypeAdapter, ValidationError
+
+    from actors.settings import Delay
+
+    try:
+        seconds: float = TypeAdapter(Delay).validate_python(text)
+    except ValidationError:
+        raise ArgumentTypeError(f"should be a duration such as 90m, not {text!r}") from None
+    if seconds > _MAX_SECONDS:
+        raise ArgumentTypeError(f"{text} is more than ten years")
+    return seconds
+
+
+def _seconds_with_unit(text: str) -> float:
+    """Beaker's tools disagree on whether a bare number is seconds or nanoseconds."""
+    seconds = _seconds(text)
+    if not text.strip()[-1].isalpha():
+        raise ArgumentTypeError(f"needs a unit, as in {text}s, {text}m or {text}h")
+    return seconds
+
+
+def _count(least: int, most: int = 10_000) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise ArgumentTypeError(f"should be a whole number from {least} to {most}, not {text!r}")
+        return int(text)
+
+    return count
+
+
+def _flag(parser: _ActionsContainer, name: str, metavar: str, summary: str, **options: Any) -> None:
+    summary += " (default: %(default)s)" if isinstance(options.get("default"), str | int) else ""
+    add_in_both_spellings(parser, name, metavar=metavar, help=summary, **options)
+
+
+def _switch(parser: _ActionsContainer, name: str, summary: str, **options: Any) -> None:
+    add_in_both_spellings(parser, name, help=summary, **{"action": "store_true"} | options)
+
+
+def _add_job_flags(job: ArgumentParser) -> None:
+    job.usage = "%(prog)s CONFIG [FLAG]..."
+    job.add_argument("config", metavar="CONFIG", help="a TOML file or built-in recipe; it travels with the job")
+    _switch(job, "--dry-run", "print what would be sent, and send nothing")
+    _flag(job, "--runs-dir", "FOLDER", "on the cluster; the run folder is FOLDER/<run.name>")
+    _flag(job, "--env", "NAME=VALUE", "a variable for the job; may be repeated", **_REPEATED)
+    _flag(job, "--submit-timeout", "S", "how long the server may take to answer", type=_seconds, default="5m")
+
+
+def _add_load_flags(job: ArgumentParser) -> None:
+    load = job.add_argument_group("load tests", "With --loadtest, the job runs `sandloop loadtest` and trains nothing.")
+    _flag(load, "--loadtest", "N", "how many load tests run side by side", type=_count(1))
+    _flag(load, "--environment", "NAME", "which of the config's [[environments]] they use")
+    for flag in LOAD_FLAGS:
+        _flag(load, flag.name, flag.metavar, flag.help)
+
+
+def add_ray_flags(ray: ArgumentParser) -> None:
+    _add_job_flags(ray)
+    _flag(ray, "--address", "URL", "the job server (default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or this machine's)")
+    _flag(ray, "--working-dir", "FOLDER", "upload it, and run in the copy: for your own modules and task files")
+    _flag(ray, "--secret", "NAME", "send this shell's variable without printing it; may be repeated", **_REPEATED)
+    _switch(ray, "--no-wait", "return once the job is submitted")
+    _add_load_flags(ray)
+
+
+def add_beaker_flags(beaker: ArgumentParser) -> None:
+    _add_job_flags(beaker)
+    _flag(beaker, "--weka", "BUCKET", "mount these at /weka/BUCKET; the first holds the run folder", **_SEVERAL)
+    _switch(beaker, "--no-preemptible", "undo --preemptible", action="store_false", dest="preemptible", default=None)
+    _flag(beaker, "--mason", "PATH", "submit through this mason.py, or a command such as 'uv run python mason.py'")
+    mason = beaker.add_argument_group("mason's flags")
+    _flag(mason, "--cluster", "NAME", "where the job may run (default: BEAKER_CLUSTER)", **_SEVERAL)
+    _flag(mason, "--hostname", "NAME", "the only hosts on which it may run", **_SEVERAL)
+    _flag(mason, "--workspace", "NAME", "where the experiment goes (default: BEAKER_WORKSPACE, else your own default)")
+    _flag(mason, "--budget", "NAME", "the account that pays (default: the workspace's)")
+    _flag(mason, "--image", "NAME", "a Beaker image with sandloop in it (default: BEAKER_IMAGE)")
+    _flag(mason, "--description", "TEXT", "of the experiment (default: from run.name)")
+    _flag(mason, "--task_name", "NAME", "of its one task (default: from run.name)")
+    _flag(mason, "--priority", "LEVEL", "one of %(choices)s", choices=_PRIORITIES, default="normal")
+    _switch(mason, "--preemptible", "the job may be preempted, and then resumes", default=None)
+    _flag(mason, "--min_runtime", "DURATION", "preemptible only after this long, such as 8h", type=_seconds_with_unit)
+    _flag(mason, "--timeout", "DURATION", "Beaker ends the job after this long", type=_seconds_with_unit)
+    _flag(mason, "--max_retries", "N", "how often a failed job starts again", type=_count(0), default=0)
+    _flag(mason, "--num_nodes", "N", "how many nodes (default: as few as the run fits on)", type=_count(1))
+    _flag(mason, "--gpus", "N", "on each node (default: as few as the run needs)", type=_count(0))
+    _flag(mason, "--shared_memory", "SIZE", "on each node", default="10.24gb")
+    _flag(mason, "--secret", "VARIABLE=NAME", "set a variable from a Beaker secret; may be repeated", **_REPEATED)
+    _flag(mason, "--beaker_datasets", "PATH:DATASET", "datasets to mount", **_SEVERAL)
+    for name in ("--pure_docker_mode", "--no_auto_dataset_cache"):
+        _switch(mason, name, "changes nothing, as it always holds")
+    _add_load_flags(beaker)
+
+
+def add_node_flags(node: ArgumentParser) -> None:
+    summary = "a bash command for the first replica; several run side by side"
+    node.add_argument("-c", dest="commands", metavar="CMD", required=True, action="append", help=summary)
+    _flag(node, "--sweep", "RUN", "a run folder whose sandboxes are destroyed at the end; may be repeated", **_REPEATED)
+    _switch(node, "--podman", "start Podman's service on this node, for the docker backend")
+    _flag(node, "--wait-for-nodes", "S", "how long the cluster may take to form", type=_seconds, default="30m")
+    _flag(node, "--grace", "S", "how long the commands may take to end after a signal", type=_seconds, default="7m")

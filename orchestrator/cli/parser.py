@@ -1,0 +1,169 @@
+"""Every command and its flags. It imports only the standard library, so that `--help` answers at once."""
+
+from argparse import SUPPRESS, ArgumentParser
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from orchestrator.cli import launch_flags
+from orchestrator.cli.flags import LOAD_FLAGS, add_in_both_spellings
+
+_STATUS = "Exit status: 0 fine, 1 ran and failed, 2 bad input."
+_SETTINGS = (
+    "Any setting can follow as --section.key VALUE, such as --sandbox.backend nono. "
+    "`sandloop train quickstart --dry-run` prints the settings."
+)
+_FLAT_PRICE = "For a flat price, pass --sandbox.usd_per_hour with what one sandbox costs."
+
+
+class _Parser(ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+    def format_help(self) -> str:
+        if self.get_default("grpo_fast_flags") is None:
+            return super().format_help()
+        from orchestrator.compat.grpo_fast.reference import help_text
+
+        return f"{super().format_help()}\n{help_text()}"
+
+
+class _Commands:
+    def __init__(self, parser: ArgumentParser, metavar: str, prefix: str = "") -> None:
+        self._prefix = prefix
+        self._choices = parser.add_subparsers(title=f"{metavar.lower()}s", required=True, metavar=metavar)
+
+    def add(self, name: str, summary: str, more: str = _SETTINGS) -> ArgumentParser:
+        parser = self._choices.add_parser(name, help=summary, description=summary, epilog=f"{more} {_STATUS}")
+        # With a default, that of `launch ray` would undo a --json before `ray`.
+        parser.add_argument(
+            "--json", action="store_true", default=SUPPRESS, help="print one JSON object, and nothing else, on stdout"
+        )
+        parser.set_defaults(module=self._prefix + name.replace("-", "_"))
+        return parser
+
+
+def build_parser() -> ArgumentParser:
+    """What it parses has `module`, the command's in `cli/commands`. Dotted settings must be taken out first."""
+    parser = _Parser(
+        prog="sandloop",
+        description="Train language-model agents on rollouts that run in sandboxes.",
+        epilog=f"Start with `sandloop train quickstart`. `sandloop COMMAND --help` has each one's flags. {_STATUS}",
+    )
+    parser.add_argument("--version", action="version", version=version("sandloop"))
+    parser.set_defaults(json=False)
+    commands = _Commands(parser, "COMMAND")
+    for add in (_add_runs, _add_task_tools, _add_service_tools, _add_readers, _add_launch, _add_grpo_fast):
+        add(commands)
+    return parser
+
+
+def _add_config(parser: ArgumentParser, summary: str = "a TOML file, quickstart or quickstart-multiturn") -> None:
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help=summary)
+
+
+def _add_environment(parser: ArgumentParser) -> None:
+    parser.add_argument("--environment", metavar="NAME", help="which of the config's [[environments]] to use")
+
+
+def _add_runs(commands: _Commands) -> None:
+    train = commands.add("train", "Train a model. The same command resumes the run.")
+    evaluate = commands.add("eval", "Score a model on tasks, without training it.")
+    for parser in (train, evaluate):
+        _add_config(parser)
+        parser.add_argument("--dry-run", action="store_true", help="check and print the settings, and start nothing")
+
+
+def _add_task_tools(commands: _Commands) -> None:
+    check = commands.add("check", "Test tasks: the reference solution must pass, and doing nothing must fail.")
+    play = commands.add(
+        "play",
+        "Be the agent: run commands in a task's sandbox, then submit.",
+        f"Without -c, --answer or --episode, it reads from stdin. {_SETTINGS}",
+    )
+    for parser in (check, play):
+        parser.add_argument("tasks", metavar="TASKS", help="a task file, folder or archive, a Hub dataset, or a config")
+        _add_environment(parser)
+    play.add_argument("--task", metavar="ID", help="which task (default: the first)")
+    actions = play.add_mutually_exclusive_group()
+    actions.add_argument(
+        "-c", dest="commands", action="append", default=[], metavar="CMD", help="one turn's command; may be repeated"
+    )
+    actions.add_argument("--answer", metavar="FILE", help="the answer to a code task")
+    actions.add_argument("--episode", metavar="ID", help="replay an episode that is stored in --run.dir")
+
+
+def _add_service_tools(commands: _Commands) -> None:
+    doctor = commands.add("doctor", "Test each step of the way to a sandbox, and say how to mend one that fails.")
+    janitor = commands.add(
+        "janitor",
+        "List or destroy the sandboxes of a run or an app.",
+        f"Without --run or --app, it only lists those of sandbox.app. {_SETTINGS}",
+    )
+    loadtest = commands.add("loadtest", "Put a sandbox service under the load of scripted episodes, and judge it.")
+    for parser in (doctor, janitor, loadtest):
+        _add_config(parser)
+        _add_environment(parser)
+    doctor.add_argument(
+        "--egress",
+        default="example.com:443",
+        metavar="HOST:PORT",
+        help="what the sandbox tries to reach (default: %(default)s)",
+    )
+    janitor.add_argument("--run", metavar="RUN", help="destroy this run's: its id, or its folder, whose settings apply")
+    janitor.add_argument("--app", metavar="NAME", help="destroy all of this app's, those of live runs too")
+    janitor.add_argument("--dry-run", action="store_true", help="list them, and destroy nothing")
+    for flag in LOAD_FLAGS:
+        loadtest.add_argument(flag.name, metavar=flag.metavar, default=flag.default, help=flag.help)
+
+
+def _add_readers(commands: _Commands) -> None:
+    cost = commands.add("cost", "Add up a run's sandbox-hours and dollars: used, idle and leaked.", _FLAT_PRICE)
+    failures = commands.add("failures", "Count what went wrong in runs, by kind, task, image and host.", "")
+    report = commands.add("report", "Write one HTML page about a run: its verdict, plots and episodes.", _FLAT_PRICE)
+    failures.add_argument("runs", nargs="+", metavar="RUN", help="run folders, which are shown side by side")
+    for parser in (cost, report):
+        parser.add_argument("run", metavar="RUN", help="a run folder, also that of a live or crashed run")
+        parser.add_argument("--pricing", choices=("on-demand", "spot"), help="use list prices, not the run's own")
+    cost.add_argument("--cluster-usd-per-hour", metavar="USD", help="a flat price for all the sandboxes' nodes")
+    report.add_argument("--output", metavar="FILE", help="where to write the page (default: RUN/report.html)")
+    report.add_argument("--tokenizer", metavar="PATH", help="the model's folder or tokenizer.json, if it has moved")
+    only = report.add_argument_group("which episodes", "With any of these, the default output is RUN/selection.html.")
+    only.add_argument("--step", type=int, metavar="N", help="only those of this step")
+    only.add_argument("--task", metavar="ID", help="only those of this task")
+    only.add_argument("--outcome", metavar="NAME", help="only those with this outcome")
+    only.add_argument("--episode", metavar="ID", help="only this one, at its full length")
+
+    dashboard = commands.add(
+        "dashboard",
+        "Save a view of the runs' metrics in their wandb project.",
+        "--wandb.project NAME and --wandb.entity NAME say where.",
+    )
+    _add_config(dashboard, "a TOML file, for its [wandb] section")
+    dashboard.add_argument("--name", default="sandloop", help="the view's name (default: %(default)s)")
+    dashboard.add_argument("--replace", metavar="URL", help="put the panels in this saved view, in place of its own")
+    dashboard.add_argument("--dry-run", action="store_true", help="print the panels, and send nothing")
+
+
+def _add_launch(commands: _Commands) -> None:
+    more = "`sandloop launch TARGET --help` has each one's flags."
+    launch = commands.add("launch", "Submit a run to a Ray cluster or to Beaker.", more)
+    targets = _Commands(launch, "TARGET", prefix="launch_")
+    either = "A flag may be written with hyphens or underscores."
+    launch_flags.add_ray_flags(
+        targets.add("ray", "Submit a run to a Ray cluster's job server, and follow it.", f"{either} {_SETTINGS}")
+    )
+    launch_flags.add_beaker_flags(targets.add("beaker", "Submit a run to Beaker.", f"{either} {_SETTINGS}"))
+    node = targets.add("node", "On each replica of a job: form the Ray cluster, run the commands, then sweep.")
+    node.epilog = f"{either} The first replica ends with its commands' exit status."
+    launch_flags.add_node_flags(node)
+
+
+def _add_grpo_fast(commands: _Commands) -> None:
+    parser = commands.add("grpo-fast", "Train from the flags and SWERL_* variables of open-instruct's grpo_fast.py.")
+    parser.usage = "%(prog)s [--dry-run] [--json] FLAGS..."
+    add_in_both_spellings(parser, "--dry-run", action="store_true", help="print the same run as TOML, and stop")
+    # It gets every word that the parser does not know.
+    parser.set_defaults(grpo_fast_flags=[])
