@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 import zlib
 from collections import Counter
 from dataclasses import dataclass, field
@@ -49,6 +50,10 @@ class Choice:
     def filters(self) -> dict[str, int | str]:
         given = {"step": self.step, "task": self.task, "outcome": self.outcome, "episode": self.episode}
         return {flag: value for flag, value in given.items() if value is not None}
+
+    @property
+    def flags(self) -> str:
+        return shlex.join(word for flag, value in self.filters.items() for word in (f"--{flag}", str(value)))
 
 
 @dataclass
@@ -139,8 +144,7 @@ def browse(run: SavedRun, choice: Choice, limits: Limits) -> Browser:
     browser = Browser()
     files = _files(run, choice, browser)
     if not files and choice.filters:
-        flags = " ".join(f"--{flag} {value}" for flag, value in choice.filters.items())
-        raise BadInputError(f"{flags}: {run.path} has no such episode.")
+        raise BadInputError(f"{choice.flags}: {run.path} has no such episode.")
     browser.stored, left, listed = sum(len(file.index) for file in files), limits.listed, {}
     # The smallest first, here and below, so that the room which one does not need goes to the others.
     for number, file in enumerate(sorted(files, key=lambda file: len(file.index))):

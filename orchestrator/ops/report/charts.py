@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from orchestrator.ops.report.timeline import Clock, Numbers, Timeline
+from orchestrator.ops.report.clock import Clock
+from orchestrator.ops.report.timeline import Numbers, Timeline
 from orchestrator.pool.settings import pool_label
 from orchestrator.telemetry.bottleneck import PHASES
 from orchestrator.telemetry.saved_run import History, SavedRun

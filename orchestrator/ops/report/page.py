@@ -14,12 +14,12 @@ import jinja2
 
 from actors.errors import BadInputError
 from orchestrator.ops import figures
-from orchestrator.ops.cost import PARTS, CostReader, Pricing
-from orchestrator.ops.failures import HOSTS_ARE_WORKERS, FailureReader
+from orchestrator.ops.cost import PARTS, Pricing
+from orchestrator.ops.failures import HOSTS_ARE_WORKERS
 from orchestrator.ops.report.browser import Browser, Choice, Limits, browse
 from orchestrator.ops.report.charts import charts_of
-from orchestrator.ops.report.timeline import Timeline
-from orchestrator.ops.report.verdict import Facts, Verdict, verdict_on
+from orchestrator.ops.report.facts import Facts, read_facts
+from orchestrator.ops.report.verdict import Verdict, verdict_on
 from orchestrator.telemetry.journal import replace_text
 from orchestrator.telemetry.progress import printable
 from orchestrator.telemetry.saved_run import SavedRun, State
@@ -40,17 +40,9 @@ class Report:
     """What the page leaves out."""
 
 
-def read_facts(run: SavedRun, pricing: Pricing) -> Facts:
-    timeline = Timeline(run.environments)
-    cost, failures = CostReader(run, pricing, timeline.add_life), FailureReader(run, timeline.add_failure)
-    history = run.scan(cost.handlers, failures.handlers, timeline.handlers)
-    return Facts(run, history, run.metrics(), timeline, failures.result(history), cost.result(history))
-
-
 def _notes(facts: Facts, browser: Browser, choice: Choice, transcripts: int) -> list[str]:
-    flags = shlex.join(word for flag, value in choice.filters.items() for word in (f"--{flag}", str(value)))
     notes = {
-        f"Only episodes that match {flags} are here.": flags,
+        f"Only episodes that match {choice.flags} are here.": choice.filters,
         f"Of {browser.stored:,} episodes, {len(browser.rows):,} are listed and {transcripts:,} have their transcript: "
         "a sample spread over the run, in which rare outcomes come first. For others, run `sandloop report` again with "
         "--step, --task, --outcome or --episode.": transcripts < browser.stored,

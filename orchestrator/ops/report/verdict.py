@@ -1,36 +1,18 @@
-"""What limits a run, which setting to change, and what else is wrong with it."""
+"""What limits a run, and which setting to change."""
 
-import math
-import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from actors.records import Event
-from orchestrator.ops.cost import Cost, janitor_advice
-from orchestrator.ops.failures import INFRASTRUCTURE, POLICY, TASK, Failures
-from orchestrator.ops.figures import counted, hours
-from orchestrator.ops.report.charts import Rows
-from orchestrator.ops.report.timeline import Timeline
+from orchestrator.ops.figures import counted
+from orchestrator.ops.report.facts import Facts, qualified
+from orchestrator.ops.report.findings import Finding, findings_in
 from orchestrator.scheduler import GrpoSettings
 from orchestrator.telemetry.bottleneck import PHASES, WORDS
-from orchestrator.telemetry.saved_run import History, SavedRun, State
 
-# Shares of rollouts or of time, from which a finding is worth the reader's attention.
-_MANY_EXCLUDED, _MANY_DEATHS, _MANY_FAULTS, _MUCH_TIME = 0.02, 0.05, 0.1, 0.25
-# Engine and learner differ by about 0.01 to 0.1 in bfloat16, and by more than 1 when weights are out of date.
-_LOGPROB_GAP = 0.3
+_MANY_FAILED_CREATES = 0.1
 _NEW_RUN = " A run does not resume with that changed."
-_OF_AN_ENVIRONMENT = re.compile(r"\b(?:env|pool|sandbox)\.[a-z_]+")
-
-
-@dataclass(frozen=True)
-class Finding:
-    what: str
-    remedy: str
-    grave: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,26 +23,6 @@ class Verdict:
     setting: str | None
     remedy: str
     findings: list[Finding]
-
-
-@dataclass(frozen=True)
-class Facts:
-    run: SavedRun
-    history: History
-    rows: Rows
-    timeline: Timeline
-    failures: Failures
-    cost: Cost
-
-    @property
-    def steps(self) -> Rows:
-        return [row for row in self.rows if row["training_step"]]
-
-    def total(self, metric: str) -> float:
-        return sum(row.get(metric, 0) for row in self.steps)
-
-    def count(self, kind: str) -> int:
-        return sum(kinds[kind].count for kinds in self.failures.kinds.values() if kind in kinds)
 
 
 def _limit(facts: Facts) -> tuple[str | None, str]:
@@ -91,10 +53,6 @@ def _limit(facts: Facts) -> tuple[str | None, str]:
     return None, "No step has ended, and no episode has said where its time went."
 
 
-def _qualified(text: str, environment: str | None) -> str:
-    return _OF_AN_ENVIRONMENT.sub(lambda key: f"environments.{environment}.{key[0]}", text) if environment else text
-
-
 def _environment(stage: str, facts: Facts) -> str | None:
     """The one that the remedy is for, if the run has several."""
     if stage != "pool_size":
@@ -120,7 +78,7 @@ def _for_creates(facts: Facts, name: str | None) -> tuple[str, str]:
             f"The service was full {counted(refusals, 'time')}. Give it more room, or lower pool.size from "
             f"{facts.run.setting('pool.size', name):,} to the level at which the plot of saturation flattens."
         )
-    if not took.size or facts.count("create_failed") > _MANY_FAULTS * took.size:
+    if not took.size or facts.count("create_failed") > _MANY_FAILED_CREATES * took.size:
         return "sandbox.create_timeout", (
             "Creates fail. `sandloop doctor` finds the step at which; if they time out, raise sandbox.create_timeout."
         )
@@ -167,91 +125,11 @@ def _remedy(stage: str, facts: Facts, name: str | None) -> tuple[str, str]:
     return "learner.count", f"Raise learner.count from {setting('learner.count')}.{cores}"
 
 
-def _for_a_load_test(judged: Event) -> str:
-    remedies = {
-        "Wrong rewards mean that commands were lost or ran twice, at any size. Run `sandloop doctor`.": (
-            judged.get("wrong_rewards")
-        ),
-        "Destroys do not take effect. `sandloop janitor` lists what is left.": judged.get("leaked"),
-        "`sandloop doctor` finds the step at which episodes fail.": judged.get("graded") == 0,
-    }
-    found = [remedy for remedy, applies in remedies.items() if applies]
-    # Each of those is one reason. The others are slow creates and failures, which load can cause.
-    return " ".join(found + ["Try a smaller pool.size."] * (len(judged["reasons"]) > len(found)))
-
-
-def _about_its_end(facts: Facts) -> Iterator[Finding]:
-    *earlier, last = facts.history.attempts
-    if last.state is State.FAILED:
-        yield Finding(f"The run failed: {last.error[:1000]}", "Mend that, and run the same command again.", grave=True)
-    if last.maybe_live:
-        what = "The run holds no lock here, but its last event is recent: it may be live elsewhere, or just killed."
-        yield Finding(what, "Find out which before you run the same command again, or destroy its sandboxes.", True)
-    elif last.state is State.CRASHED:
-        what = "The run ended without a word: it was killed, its node was lost, or this is a copy of a live run."
-        yield Finding(what, "Run the same command again. Training resumes from its last checkpoint.", grave=True)
-    if lost := sum(attempt.state in (State.FAILED, State.CRASHED) for attempt in earlier):
-        steps = " With a lower checkpoint.every, fewer steps are lost." * bool(facts.steps)
-        what = f"{counted(lost, 'earlier attempt')} failed or crashed."
-        yield Finding(what, f"Cost and failures cover every attempt.{steps}")
-    if reasons := facts.timeline.loadtest.get("reasons"):
-        what = f"The load test failed: {'; '.join(reasons)}."
-        yield Finding(what, _for_a_load_test(facts.timeline.loadtest), grave=True)
-    if stalls := facts.count("stalled"):
-        phase = facts.failures.kinds[INFRASTRUCTURE]["stalled"].example
-        yield Finding(f"Stalls: {stalls:,}, the last in the {phase} phase.", "The run's stderr has every stack.")
-
-
-def _about_rollouts(facts: Facts) -> Iterator[Finding]:
-    found, rollouts = facts.failures, max(facts.failures.rollouts, 1)
-    where = "the service's own records" if found.hosts_are_workers else "the worst hosts below"
-    if (share := found.ended_by[INFRASTRUCTURE] / rollouts) >= _MANY_EXCLUDED:
-        kind = next(name for name in found.kinds[INFRASTRUCTURE] if name.startswith("excluded_"))
-        what = f"{share:.1%} of rollouts were lost to the infrastructure, mostly as {kind.removeprefix('excluded_')}."
-        yield Finding(what, f"See the worst images and {where}, and run `sandloop doctor`.", share >= _MANY_FAULTS)
-    if (deaths := facts.count("sandbox_died")) / rollouts >= _MANY_DEATHS:
-        what = f"{counted(deaths, 'sandbox')} died. Of the rollouts, {found.recovered:,} recovered and "
-        what += f"{found.restarted:,} restarted."
-        key, names = "sandbox.faults.mean_life", facts.run.environments or [""]
-        injected = [_qualified(key, name) for name in names if facts.run.setting(key, name)]
-        yield Finding(what, f"{injected[0]} injects such deaths." if injected else f"See {where}.")
-    if (share := found.ended_by[POLICY] / rollouts) >= _MANY_FAULTS:
-        what = f"{share:.0%} of rollouts ended by the policy's fault, mostly as {next(iter(found.kinds[POLICY]))}."
-        yield Finding(what, "Read some below, and see whether the timeouts and limits suit the tasks.")
-    if broken := found.ended_by[TASK]:
-        what = f"{counted(broken, 'rollout')} met a broken task. Tasks set aside: {facts.count('task_set_aside'):,}."
-        yield Finding(what, "`sandloop check` says what is wrong with each.")
-    if leaked := facts.cost.parts["leaked"].sandbox_hours:
-        what = f"{counted(facts.cost.leaked_sandboxes, 'sandbox')} leaked, for {hours(leaked)} sandbox-hours"
-        what += " if the service honours their leases." if facts.cost.unswept else "."
-        remedy = f"{janitor_advice(facts.run)} " * bool(facts.cost.unswept) + "A shorter lease ends a leak sooner."
-        yield Finding(what, remedy, grave=bool(facts.cost.maybe_still_running))
-
-
-def _about_learning(facts: Facts) -> Iterator[Finding]:
-    rewards, steps = facts.timeline.rewards.columns[1], facts.steps
-    if rewards.size > 1 and not np.ptp(rewards) and facts.timeline.hardware.get("learners"):
-        what = f"All {rewards.size:,} rewards are {rewards[0]:g}, so there is nothing to learn from."
-        yield Finding(what, "`sandloop check` tells broken tasks from hard ones.", grave=True)
-    if diverged := [row for row in steps if not math.isfinite(row.get("optim/grad_norm", 0))]:
-        what = f"The gradient was not finite at step {diverged[0]['training_step']}."
-        yield Finding(what, "Lower learner.learning_rate.", grave=True)
-    gaps = [row.get("debug/vllm_vs_local_logprob_diff_mean", 0) for row in steps]
-    if gaps and facts.timeline.hardware.get("engine") != "scripted" and (gap := np.median(gaps)) > _LOGPROB_GAP:
-        what = f"Engine and learner differ by {gap:.2g} in a token's log-probability."
-        yield Finding(what, "Lower grpo.async_steps or learner.learning_rate, or set model.fp32_head.")
-    for metric, key in (("time/eval", "eval.every"), ("time/saving", "checkpoint.every")):
-        if (share := facts.total(metric) / (facts.total("time/total") or math.inf)) >= _MUCH_TIME:
-            what = f"{PHASES[metric].capitalize()} took {share:.0%} of the loop's time."
-            yield Finding(what, f"Raise {key} from {facts.run.setting(key)}.")
-
-
 def verdict_on(facts: Facts) -> Verdict:
-    found = [*_about_its_end(facts), *_about_rollouts(facts), *_about_learning(facts)]
-    findings = sorted(found, key=lambda finding: not finding.grave)
+    findings = findings_in(facts)
     stage, evidence = _limit(facts)
     if stage is None:
         return Verdict(None, "What limits this run is not known yet.", evidence, None, "", findings)
     name = _environment(stage, facts)
-    setting, remedy = (_qualified(text, name) for text in _remedy(stage, facts, name))
+    setting, remedy = (qualified(text, name) for text in _remedy(stage, facts, name))
     return Verdict(stage, f"This run is limited by {WORDS[stage]}.", evidence, setting, remedy, findings)

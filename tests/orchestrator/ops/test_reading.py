@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.ops.cost import Pricing, cost
 from orchestrator.ops.failures import failures
-from orchestrator.ops.report.page import read_facts
+from orchestrator.ops.report.facts import read_facts
 from orchestrator.telemetry.episode_store import EpisodeStore
 from orchestrator.telemetry.journal import Journal
 from orchestrator.telemetry.saved_run import SavedRun

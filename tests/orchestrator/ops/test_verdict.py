@@ -6,7 +6,7 @@ from pytest import approx
 from orchestrator.config import load_config
 from orchestrator.ops.cost import Pricing
 from orchestrator.ops.report.charts import charts_of
-from orchestrator.ops.report.page import read_facts
+from orchestrator.ops.report.facts import read_facts
 from orchestrator.ops.report.verdict import verdict_on
 from orchestrator.telemetry.saved_run import SavedRun
 from tests.support.saved_runs import HOUR, created, destroyed, ended, event, finished, started, write_run

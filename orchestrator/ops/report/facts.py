@@ -1,0 +1,44 @@
+"""All that the report knows about a run, read in one pass over its journal."""
+
+import re
+from dataclasses import dataclass
+
+from orchestrator.ops.cost import Cost, CostReader, Pricing
+from orchestrator.ops.failures import FailureReader, Failures
+from orchestrator.ops.report.charts import Rows
+from orchestrator.ops.report.timeline import Timeline
+from orchestrator.telemetry.saved_run import History, SavedRun
+
+_OF_AN_ENVIRONMENT = re.compile(r"\b(?:env|pool|sandbox)\.[a-z_]+")
+
+
+@dataclass(frozen=True)
+class Facts:
+    run: SavedRun
+    history: History
+    rows: Rows
+    timeline: Timeline
+    failures: Failures
+    cost: Cost
+
+    @property
+    def steps(self) -> Rows:
+        return [row for row in self.rows if row["training_step"]]
+
+    def total(self, metric: str) -> float:
+        return sum(row.get(metric, 0) for row in self.steps)
+
+    def count(self, kind: str) -> int:
+        return sum(kinds[kind].count for kinds in self.failures.kinds.values() if kind in kinds)
+
+
+def read_facts(run: SavedRun, pricing: Pricing) -> Facts:
+    timeline = Timeline(run.environments)
+    cost, failures = CostReader(run, pricing, timeline.add_life), FailureReader(run, timeline.add_failure)
+    history = run.scan(cost.handlers, failures.handlers, timeline.handlers)
+    return Facts(run, history, run.metrics(), timeline, failures.result(history), cost.result(history))
+
+
+def qualified(text: str, environment: str | None) -> str:
+    """With the settings in it named as those of one environment, if the run has several."""
+    return _OF_AN_ENVIRONMENT.sub(lambda key: f"environments.{environment}.{key[0]}", text) if environment else text
