@@ -25,8 +25,8 @@ LOAD_FLAGS = (
     LoadFlag("--duration", "S", None, "stop after this long, such as 90 or 20m"),
     LoadFlag("--turns", "N", "4", "commands in an episode"),
     LoadFlag("--think", "S", "0", "how long the scripted model takes for a reply"),
-    LoadFlag("--max-create-p95", "S", "30", "fail if creates after the first wave are slower than this at p95"),
-    LoadFlag("--max-failure-rate", "SHARE", "0.02", "fail if more of the creates and episodes after it fail"),
+    LoadFlag("--max-create-p95", "S", "30", "the slowest p95 of creates that passes, not counting the first wave"),
+    LoadFlag("--max-failure-rate", "SHARE", "0.02", "the highest share of failed creates and episodes that passes"),
 )
 
 

@@ -10,7 +10,7 @@ from actors.envs.bash_tool import BASH_TOOL, SUBMIT_MARKER
 from actors.envs.loading import LoadedEnvironment
 from actors.errors import OutOfTokensError
 from actors.records import Assignment, Episode, Message, Task
-from actors.sandboxes.backends import check_backend, open_backend
+from actors.sandboxes.backends import list_sandboxes, open_backend, refuse_unmet_needs
 from actors.tokens.generate import Options, Reply
 from actors.tokens.tool_calls import MalformedCallError, ToolCall, parse_tool_calls
 from actors.worker.env_worker import raise_descriptor_limit
@@ -78,9 +78,15 @@ class Player:
         env = env.model_copy(update={"actions": "tools"} | ({"max_turns": _NO_LIMIT} if env.kind == "terminal" else {}))
         environment = LoadedEnvironment(env)
         config = with_backend_for(config, environment)
-        await check_backend(config.sandbox, tasks)
-        backend = await open_backend(config.sandbox)
         tags = {"app": config.sandbox.app, "run": uuid.uuid4().hex[:16]}
+        backend = await open_backend(config.sandbox)
+        try:
+            refuse_unmet_needs(backend.name, backend.provides, config.sandbox, tasks)
+            if backend.outlives_worker:
+                await list_sandboxes(backend, tags)  # Or wrong credentials would look like broken tasks.
+        except BaseException:
+            await backend.close()
+            raise
         supplier = SandboxSupplier(backend, config.sandbox, tags, Warnings().emit)
         try:
             yield cls(EpisodeRunner(env, environment, supplier), backend.name)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import psutil
 
 _PR_SET_PDEATHSIG = 1
-_POLL = 0.2
+_FIRST_POLL, _SLOWEST_POLL = 0.01, 0.2
 
 
 class Child:
@@ -96,9 +96,10 @@ def reap_orphans(children: Sequence[Child]) -> None:
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, _FIRST_POLL
     while not condition():
         if time.monotonic() >= deadline:
             return False
-        time.sleep(_POLL)
+        time.sleep(pause)
+        pause = min(1.5 * pause, _SLOWEST_POLL)
     return True

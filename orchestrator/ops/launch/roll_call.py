@@ -16,10 +16,12 @@ def wait_for_nodes(count: int) -> None:
             ray.shutdown()
             time.sleep(1)
     told = 0
-    while told < count:
+    while True:
         if (joined := sum(node["Alive"] for node in ray.nodes())) != told:
             print(f"{joined} of {count} nodes have joined.", file=sys.stderr, flush=True)
             told = joined
+        if joined >= count:
+            return
         time.sleep(0.2)
 
 
