@@ -1,17 +1,16 @@
 """`cost`, `failures`, `report` and `dashboard` on real runs, against counts that were taken outside the journal."""
 
-import json
 import re
-import subprocess
 import time
 
 import pytest
 from pytest import approx
 
 from orchestrator.ops.dashboard import SECTIONS
+from tests.support.command import sandloop_fixture  # noqa: F401
 from tests.support.ledger import FIRST_TURN, Books
 from tests.support.processes import eventually, kill_at_once
-from tests.support.runs import SANDLOOP, Run, json_lines
+from tests.support.runs import Run, json_lines
 from tests.support.tasks import GRADE_ANSWER, SUBMIT, fenced, write_files
 
 BACKEND = {"sandbox.backend": "tests.support.ledger:Bookkeeper", "sandbox.usd_per_hour": 3}
@@ -19,12 +18,7 @@ BACKEND = {"sandbox.backend": "tests.support.ledger:Bookkeeper", "sandbox.usd_pe
 OPTIONAL_METRICS = {"debug/weight_sync_drift", "learner/mfu"}
 
 
-def read(command, run):
-    done = subprocess.run([SANDLOOP, command, run, "--json"], capture_output=True, check=True)
-    return json.loads(done.stdout)
-
-
-def test_cost_and_failures_agree_with_the_services_own_books(tmp_path, bubblewrap):
+def test_cost_and_failures_agree_with_the_services_own_books(tmp_path, sandloop, bubblewrap):
     faults = {"sound": 12, "mortal": 3, "forgetful": 1, "flaky": 2, "full": 2, "unpullable": 1, "missing": 1}
     faults |= {"stuck": 1, "ungraded": 2}
     for name in (f"{fault}-{number}" for fault, count in faults.items() for number in range(count)):
@@ -39,7 +33,11 @@ def test_cost_and_failures_agree_with_the_services_own_books(tmp_path, bubblewra
     }
     settings |= {"sandbox.options": {"ledger": str(tmp_path / "ledger"), "kill_after": 0.5, "outlives_worker": True}}
     folder = Run(tmp_path, "eval", "--json", settings=settings).finish().result["run_dir"]
-    books, cost, (found,) = Books(tmp_path / "ledger"), read("cost", folder), read("failures", folder)["runs"]
+    books, cost, (found,) = (
+        Books(tmp_path / "ledger"),
+        sandloop.json("cost", folder),
+        sandloop.json("failures", folder)["runs"],
+    )
 
     assert (cost["sandboxes"], cost["leaked_sandboxes"], cost["unreadable_lines"]) == (books.count("created"), 1, 0)
     assert (cost["sandbox_hours"], cost["usd"]) == approx((books.hours(), 3 * books.hours()), rel=0.02)
@@ -71,36 +69,36 @@ def test_cost_and_failures_agree_with_the_services_own_books(tmp_path, bubblewra
         assert len(worst) == 8 and {one["name"].partition("-")[0] for one in worst} == failing
     hosts = [(one["name"], one["failed"], one["of"]) for one in found["worst_hosts"]]
     assert hosts == [("preemptible", 4, 4), ("steady", 1, books.count("created") - 4)]
-    assert read("report", folder)["transcripts"] == 25
+    assert sandloop.json("report", folder)["transcripts"] == 25
 
 
 @pytest.mark.slow
-async def test_a_load_test_reads_while_it_runs_after_kill_9_and_after_another_attempt(tmp_path, bubblewrap):
+async def test_a_load_test_reads_while_it_runs_after_kill_9_and_after_another_attempt(tmp_path, sandloop, bubblewrap):
     settings = BACKEND | {"pool.size": 16, "sandbox.faults.mean_life": 10}
     settings |= {"sandbox.options": {"ledger": str(tmp_path / "killed")}}
     flags = ["--turns", 4, "--think", 0.5, "--max-failure-rate", 1]
     with Run(tmp_path, "loadtest", "--duration", "10m", *flags, settings=settings) as run:
         await eventually(lambda: len(run.events("episode_ended")) > 100, 300)
-        assert read("report", run.dir)["state"] == "running"
+        assert sandloop.json("report", run.dir)["state"] == "running"
         kill_at_once(run.processes())
         killed_at = time.time()
         run.process.wait()
-    await eventually(lambda: read("cost", run.dir)["state"] == "crashed")
-    first = read("cost", run.dir)
+    await eventually(lambda: sandloop.json("cost", run.dir)["state"] == "crashed")
+    first = sandloop.json("cost", run.dir)
     # What the worker had not yet reported is lost with it.
     assert 0.8 < first["sandbox_hours"] / Books(tmp_path / "killed").hours(killed_at) < 1.02
 
     settings |= {"sandbox.options": {"ledger": str(tmp_path / "whole")}}
     Run(tmp_path, "loadtest", "--episodes", 128, *flags, settings=settings).finish()
-    both, books = read("cost", run.dir), Books(tmp_path / "whole")
+    both, books = sandloop.json("cost", run.dir), Books(tmp_path / "whole")
     assert both["sandbox_hours"] - first["sandbox_hours"] == approx(books.hours(), rel=0.02)
     assert (both["sandboxes"] - first["sandboxes"], both["leaked_sandboxes"]) == (books.count("created"), 0)
-    (found,) = read("failures", run.dir)["runs"]
+    (found,) = sandloop.json("failures", run.dir)["runs"]
     assert (found["state"], found["attempts"], list(found["kinds"]["fatal"])) == ("finished", 2, ["run_crashed"])
 
 
 @pytest.mark.slow
-def test_a_training_run_emits_each_metric_of_the_dashboard_and_agrees_with_its_readers(tmp_path, scripted):
+def test_a_training_run_emits_each_metric_of_the_dashboard_and_agrees_with_its_readers(tmp_path, sandloop, scripted):
     run = Run(tmp_path, "train", settings=scripted | {"eval.holdout": 0.25, "sandbox.usd_per_hour": 3}).finish()
     emitted = {name for row in run.metrics for name in row}
     for panel in (panel for panels in SECTIONS.values() for panel in panels):
@@ -108,10 +106,10 @@ def test_a_training_run_emits_each_metric_of_the_dashboard_and_agrees_with_its_r
         assert plotted - OPTIONAL_METRICS <= emitted
         assert not panel.pattern or {name for name in emitted if re.search(panel.pattern, name)} == plotted
 
-    report = read("report", run.dir)
+    report = sandloop.json("report", run.dir)
     assert report["transcripts"] == len({row["episode_id"] for row in run.episodes("*")}) and not report["notes"]
     assert any(row.get(f"limited_by/{report['verdict']['limited_by']}") for row in run.metrics)
-    cost, events = read("cost", run.dir), json_lines(run.dir / "events.jsonl")
+    cost, events = sandloop.json("cost", run.dir), json_lines(run.dir / "events.jsonl")
     created = {event["sandbox_id"]: event for event in run.events("sandbox_created")}
     assert cost["sandboxes"] == len(created)
 

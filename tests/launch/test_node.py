@@ -58,7 +58,7 @@ def test_commands_run_side_by_side_and_either_fails_the_job(tmp_path):
 async def test_a_signal_reaches_the_command_before_its_children_and_no_stranger(tmp_path):
     helper, stubborn, stranger = unique_sleep(), unique_sleep(), unique_sleep()
     saving = f"{helper} & trap 'sleep 0.5; kill -0 $! && exit 9' TERM; touch ready; wait"
-    command = ["sandloop", "launch", "node", "--grace", "10", "-c", saving, "-c", f"trap '' TERM; {stubborn}"]
+    command = ["sandloop", "launch", "node", "--grace", "5", "-c", saving, "-c", f"trap '' TERM; {stubborn}"]
     with subprocess.Popen(stranger.split()) as other, subprocess.Popen(command, cwd=tmp_path, env=shell()) as node:
         try:
             await eventually(lambda: (tmp_path / "ready").exists() and running(stubborn))
@@ -87,9 +87,9 @@ def test_the_janitor_sweeps_a_killed_run_but_not_one_that_another_job_has(servic
 
 
 def test_a_replica_without_a_head_fails_at_the_deadline(root_user, tmp_path):
-    command = private(*ON_ONE_ADDRESS, NODE, "--wait-for-nodes", 1, "touch", "ran")
+    command = private(*ON_ONE_ADDRESS, NODE, "--wait-for-nodes", 0.2, "touch", "ran")
     stderr = run(*command, cwd=tmp_path, status=1, BEAKER_REPLICA_RANK=1, **TWO_REPLICAS).stderr
-    assert "After 1 s, no Ray head answers at 10.77.0.1:" in stderr and not (tmp_path / "ran").exists()
+    assert "After 0.2 s, no Ray head answers at 10.77.0.1:" in stderr and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.slow

@@ -1,16 +1,19 @@
 """The scripts and the command, as far as the submission: to a stand-in behind beaker-py, and to one for mason.py."""
 
+import functools
 import json
+import os
 import shutil
 import socket
 
 import pytest
 
 from tests.conftest import ROOT
-from tests.support.launching import AWKWARD, LAUNCH, MASON, as_received, run
+from tests.support.command import Command
+from tests.support.launching import AWKWARD, LAUNCH, MASON, as_received, run, shell
 
 USER = {"BEAKER_IMAGE": "ada/sandloop", "OPEN_SANDBOX_DOMAIN": "sandbox.test", "IMAGE_PREFIX": "mirror.test/hub"}
-TOY = ("sandloop", "launch", "beaker", LAUNCH / "configs/toy.toml", "--cluster", "ai2/jupiter", "--image", "ada/i")
+TOY = ("launch", "beaker", LAUNCH / "configs/toy.toml", "--cluster", "ai2/jupiter", "--image", "ada/i")
 SCRIPTS = {
     "toy-opensandbox.sh": (2, 2, "opensandbox", "SmolLM2-135M-Instruct"),
     "toy-modal.sh": (2, 2, "modal", "SmolLM2-135M-Instruct"),
@@ -19,6 +22,35 @@ SCRIPTS = {
     "tmax-9b-opensandbox.sh": (4, 8, "opensandbox", "Qwen3.5-9B"),
     "loadtest-opensandbox.sh": (1, 0, "opensandbox", ""),
 }
+
+
+@pytest.fixture
+def submit(beaker_service, capfd, monkeypatch, tmp_path):
+    """The command in this process, in a shell whose only account is the stand-in's."""
+    import grpc
+
+    # gRPC reads the variable for its root certificates only once in a process.
+    roots = beaker_service.env["GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"].read_bytes()
+    monkeypatch.setattr(grpc, "ssl_channel_credentials", functools.partial(grpc.ssl_channel_credentials, roots))
+    command = Command(capfd, monkeypatch, tmp_path)
+
+    def submit(*words, status=0, **variables):
+        env = shell(**beaker_service.env | variables)
+        for name in os.environ.keys() - env.keys():
+            monkeypatch.delenv(name)
+        for name, value in env.items() - os.environ.items():
+            monkeypatch.setenv(name, value)
+        command.text(*words, status=status)
+        return command
+
+    return submit
+
+
+def words_of(folder, script, *flags, **variables):
+    """What the script passes to sandloop."""
+    (folder / "sandloop").write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")
+    (folder / "sandloop").chmod(0o755)
+    return run(LAUNCH / script, *flags, PATH=f"{folder}:{os.environ['PATH']}", **variables).stdout.split("\0")[:-1]
 
 
 def test_every_script_passes_shellcheck_and_has_a_test():
@@ -30,12 +62,12 @@ def test_every_script_passes_shellcheck_and_has_a_test():
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_script_submits_the_same_job_by_itself_and_through_mason(beaker_service, tmp_path, script):
+def test_a_script_submits_the_same_job_by_itself_and_through_mason(beaker_service, submit, tmp_path, script):
     nodes, gpus, backend, model = SCRIPTS[script]
-    variables = USER | beaker_service.env | {"MASON_SAVES_TO": tmp_path / "mason.json", "BEAKER_CLUSTER": "ai2/titan"}
-    command = [LAUNCH / script, "--run.name", "first", "--env.system_prompt", AWKWARD]
-    assert f"{beaker_service.url}/ex/experiment-1" in run(*command, cwd=tmp_path, **variables).stdout
-    run(*command, "--mason", MASON, cwd=tmp_path, **variables)
+    variables = USER | {"MASON_SAVES_TO": tmp_path / "mason.json", "BEAKER_CLUSTER": "ai2/titan"}
+    command = words_of(tmp_path, script, "--run.name", "first", "--env.system_prompt", AWKWARD, **variables)
+    assert f"{beaker_service.url}/ex/experiment-1" in submit(*command, **variables).stdout
+    submit(*command, "--mason", MASON, **variables)
     ((task,),), mason = (
         (one["tasks"] for one in beaker_service.experiments),
         json.loads((tmp_path / "mason.json").read_text()),
@@ -69,10 +101,10 @@ def test_a_script_takes_grpo_fasts_mirror_and_can_be_made_not_preemptible(beaker
     assert not task["context"].get("preemptible") and "--sandbox.image_prefix=old.test/hub" in task["arguments"][0]
 
 
-def test_secrets_are_looked_up_by_name_and_the_users_own_come_first(beaker_service):
+def test_secrets_are_looked_up_by_name_and_the_users_own_come_first(beaker_service, submit):
     beaker_service.secrets = ["WANDB_API_KEY", "ada_WANDB_API_KEY", "HF_TOKEN", "MODAL_TOKEN_ID", "other"]
     flags = ["--json", "--sandbox.backend", "modal", "--wandb.enabled", "true", "--secret", "MINE=other"]
-    done = run(*TOY, *flags, WANDB_API_KEY="value-in-the-shell", **beaker_service.env)
+    done = submit(*TOY, *flags, WANDB_API_KEY="value-in-the-shell")
     (spec,) = beaker_service.experiments
     assert {one["name"]: one["secret"] for one in spec["tasks"][0]["envVars"] if "secret" in one} == {
         "WANDB_API_KEY": "ada_WANDB_API_KEY",
@@ -93,22 +125,28 @@ def test_secrets_are_looked_up_by_name_and_the_users_own_come_first(beaker_servi
         ({}, [], {"BEAKER_CONFIG": "nowhere"}, 2, "Set BEAKER_TOKEN"),
         ({}, [], {"BEAKER_TOKEN": "expired"}, 1, "Beaker: invalid token"),
         ({"refusal": "no such budget"}, [], {}, 2, "Beaker refused the job: [code=400] no such budget"),
-        ({"is_down": True}, ["--submit-timeout", "1"], {}, 1, "Beaker gave no answer in 1 s"),
     ],
 )
-def test_a_failed_submission_says_why(beaker_service, state, flags, variables, status, message):
+def test_a_failed_submission_says_why(beaker_service, submit, state, flags, variables, status, message):
     vars(beaker_service).update(state)
-    stderr = run(*TOY, *flags, status=status, **beaker_service.env | variables).stderr
+    stderr = submit(*TOY, *flags, status=status, **variables).stderr
     assert message in stderr and "Traceback" not in stderr and not beaker_service.experiments
 
 
-def test_a_failing_mason_fails_the_launch():
-    assert "mason.py ended with status 3" in run(*TOY, "--mason", "sh -c 'exit 3'", status=1).stderr
+def test_a_beaker_that_is_down_is_given_up(beaker_service):
+    """In a process of its own, which must end although beaker-py goes on trying."""
+    beaker_service.is_down = True
+    stderr = run("sandloop", *TOY, "--submit-timeout", 0.2, status=1, **beaker_service.env).stderr
+    assert "Beaker gave no answer in 0.2 s" in stderr and "Traceback" not in stderr and not beaker_service.experiments
+
+
+def test_a_failing_mason_fails_the_launch(submit):
+    assert "mason.py ended with status 3" in submit(*TOY, "--mason", "sh -c 'exit 3'", status=1).stderr
 
 
 def test_a_job_server_that_never_answers_is_given_up():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
-        flags = ["ray", "--address", address, "--submit-timeout", "1"]
+        flags = ["ray", "--address", address, "--submit-timeout", "0.2"]
         stderr = run(LAUNCH / "toy-modal.sh", *flags, status=1, no_proxy="127.0.0.1").stderr
-    assert f"Ray's job server at http://{address} gave no answer in 1 s" in stderr
+    assert f"Ray's job server at http://{address} gave no answer in 0.2 s" in stderr

@@ -19,10 +19,11 @@ for name in ("preemptible", "pure_docker_mode", "no_auto_dataset_cache"):
     parser.add_argument(f"--{name}", action="store_true")
 parser.add_argument("--shared_memory")
 
-split = sys.argv.index("--")
-flags, words = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
-assert "--" not in words, "that would be a second task"
-command = " ".join(f"'{word}'" if "{" in word or "</" in word else word for word in words)
-assert "accelerate" not in command and "--num_processes" not in command, "taken for a launch of Accelerate"
-with open(os.environ["MASON_SAVES_TO"], "w") as file:
-    json.dump(vars(flags) | {"command": f"WANDB_PROJECT=agents {command}"}, file)
+if __name__ == "__main__":
+    split = sys.argv.index("--")
+    flags, words = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+    assert "--" not in words, "that would be a second task"
+    command = " ".join(f"'{word}'" if "{" in word or "</" in word else word for word in words)
+    assert "accelerate" not in command and "--num_processes" not in command, "taken for a launch of Accelerate"
+    with open(os.environ["MASON_SAVES_TO"], "w") as file:
+        json.dump(vars(flags) | {"command": f"WANDB_PROJECT=agents {command}"}, file)

@@ -1,6 +1,4 @@
-"""Run folders that no run made, and the commands that read them."""
-
-import json
+"""Run folders that no run made."""
 
 import numpy as np
 import tomli_w
@@ -8,7 +6,6 @@ from tokenizers import Tokenizer
 
 from actors.engines.scripted import byte_vocabulary
 from actors.records import Episode, Outcome, Segment
-from orchestrator.cli.main import main
 from orchestrator.scheduler import Fate
 from orchestrator.telemetry.episode_store import StoredEpisode
 from tests.support.tasks import write_rows
@@ -67,24 +64,3 @@ def stored(episode_id, *segments, task_id="task", outcome="submitted", reward=1.
     group = episode_id.partition("-")[0]
     episode = Episode(episode_id, task_id, group, Outcome(outcome), reward, segments=segments, **fields)
     return StoredEpisode(episode, Fate(fate), 0.5 if fate == "trained" else None)
-
-
-class Command:
-    """The `sandloop` command in this process."""
-
-    def __init__(self, capfd):
-        self._capfd = capfd
-
-    def text(self, *arguments, status=0):
-        self._capfd.readouterr()
-        found = main([*map(str, arguments)])
-        self.stdout, self.stderr = self._capfd.readouterr()
-        assert found == status, self.stderr
-        return self.stdout
-
-    def json(self, *arguments):
-        return json.loads(self.text(*arguments, "--json"))
-
-    def error(self, *arguments):
-        assert not self.text(*arguments, status=2)
-        return self.stderr

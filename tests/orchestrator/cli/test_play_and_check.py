@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.support.runs import SANDLOOP, Run
+from tests.support.runs import SANDLOOP
 from tests.support.tasks import (
     GRADE_AT_FIXED_PATHS,
     HUMANEVAL_ROW,
@@ -25,17 +25,9 @@ HARBOR = {
 }
 
 
-def test_play_runs_the_commands_as_turns_and_then_submits(tmp_path, backend_name):
+def test_play_runs_the_commands_as_turns_and_then_submits(tmp_path, sandloop, backend_name):
     commands = ["-c", "export N=42; echo '```'; false", "-c", "echo $N > answer"]
-    run = Run(
-        tmp_path,
-        "play",
-        write_task_folders(tmp_path / "t"),
-        *commands,
-        "--json",
-        settings={"sandbox.backend": backend_name},
-    )
-    result = run.finish().result
+    result = sandloop.json("play", write_task_folders(tmp_path), *commands, "--sandbox.backend", backend_name)
     assert [(t["observation"], t["exit_code"]) for t in result["turns"]] == [
         ("```\n(exit_code=1)", 1),
         ("(no output)\n(exit_code=0)", 0),
@@ -50,15 +42,13 @@ def test_play_reads_commands_from_stdin(tmp_path):
     assert "Write 42 to the file answer." in done.stderr and "42\n(exit_code=0)" in done.stderr
 
 
-def test_play_grades_an_answer_file(tmp_path):
+def test_play_grades_an_answer_file(tmp_path, sandloop):
     write_files(tmp_path, {"answer.py": "\ufeffdef double(x):\r\n    return x * 2\r\n"})
     rows = write_rows(tmp_path / "rows.jsonl", MBPP_ROW, HUMANEVAL_ROW)
-    assert (
-        "Reward 1 (submitted" in Run(tmp_path, "play", rows, "--task", "Own/0", "--answer", "answer.py").finish().stdout
-    )
+    assert "Reward 1 (submitted" in sandloop.text("play", rows, "--task", "Own/0", "--answer", "answer.py")
 
 
-def test_check_says_what_is_wrong_with_each_broken_task(tmp_path, backend_name):
+def test_check_says_what_is_wrong_with_each_broken_task(tmp_path, sandloop, backend_name):
     tasks = write_task_folders(tmp_path / "tasks", count=6)
     always = 'echo 1 > "$SANDLOOP_VERIFIER/reward.txt"'
     write_files(
@@ -66,7 +56,7 @@ def test_check_says_what_is_wrong_with_each_broken_task(tmp_path, backend_name):
     )
     (tasks / "task-4/tests/test.sh").unlink()
     (tasks / "task-5/solution/solve.sh").unlink()
-    result = Run(tmp_path, "check", tasks, "--json", settings={"sandbox.backend": backend_name}).finish(1).result
+    result = sandloop.json("check", tasks, "--sandbox.backend", backend_name, status=1)
     assert (result["tasks"], result["ok"], result["without_solution"]) == (6, 2, ["task-5"])
     expected = [
         "the reference solution gets 0",
@@ -78,49 +68,37 @@ def test_check_says_what_is_wrong_with_each_broken_task(tmp_path, backend_name):
         assert broken["id"] == f"task-{number}" and broken["why"].startswith(why)
 
 
-def test_check_finds_code_tasks_with_a_wrong_solution_or_toothless_tests(tmp_path):
+def test_check_finds_code_tasks_with_a_wrong_solution_or_toothless_tests(tmp_path, sandloop):
     wrong = HUMANEVAL_ROW | {"task_id": "wrong", "canonical_solution": "    return x\n"}
     toothless = HUMANEVAL_ROW | {"task_id": "toothless", "test": "def check(candidate):\n    candidate(1)\n"}
-    result = (
-        Run(tmp_path, "check", write_rows(tmp_path / "t.jsonl", MBPP_ROW, wrong, toothless), "--json").finish(1).result
-    )
+    result = sandloop.json("check", write_rows(tmp_path / "t.jsonl", MBPP_ROW, wrong, toothless), status=1)
     assert [broken["id"] for broken in result["broken"]] == ["wrong", "toothless"]
 
 
-def test_a_harbor_task_is_refused_without_its_image_unless_the_user_opts_in(tmp_path, bubblewrap):
+def test_a_harbor_task_is_refused_without_its_image_unless_the_user_opts_in(tmp_path, sandloop, bubblewrap):
     task = write_files(tmp_path / "copy", HARBOR)
-    assert "--sandbox.ignore_needs true" in Run(tmp_path, "check", task).finish(2).stderr
-    assert (
-        "1 of 1 tasks are sound"
-        in Run(tmp_path, "check", task, settings={"sandbox.ignore_needs": True}).finish().stdout
-    )
+    assert "--sandbox.ignore_needs true" in sandloop.error("check", task)
+    assert "1 of 1 tasks are sound" in sandloop.text("check", task, "--sandbox.ignore_needs", "true")
 
 
-def test_tests_at_fixed_paths_are_refused_under_nono(tmp_path, nono):
+def test_tests_at_fixed_paths_are_refused_under_nono(tmp_path, sandloop, nono):
     tasks = write_task_folders(tmp_path / "tasks", test=GRADE_AT_FIXED_PATHS)
-    assert "private paths" in Run(tmp_path, "check", tasks, settings={"sandbox.backend": nono}).finish(2).stderr
+    assert "private paths" in sandloop.error("check", tasks, "--sandbox.backend", nono)
 
 
 @pytest.mark.parametrize("recipe", ["quickstart", "quickstart-multiturn"])
-def test_every_kind_of_built_in_task_is_sound(tmp_path, backend_name, recipe):
-    run = Run(tmp_path, "check", recipe, "--json", settings={"tasks.limit": 8, "sandbox.backend": backend_name})
-    assert run.finish().result["ok"] == 8
+def test_every_kind_of_built_in_task_is_sound(sandloop, backend_name, recipe):
+    assert sandloop.json("check", recipe, "--tasks.limit", 8, "--sandbox.backend", backend_name)["ok"] == 8
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("path", "count"), [("humaneval/HumanEval.jsonl.gz", 164), ("mbpp/sanitized-mbpp.json", 427)])
-def test_all_published_code_tasks_are_sound(tmp_path, shared_data, path, count):
-    result = Run(tmp_path, "check", shared_data / path, "--json").finish().result
+def test_all_published_code_tasks_are_sound(sandloop, shared_data, path, count):
+    result = sandloop.json("check", shared_data / path)
     assert (result["tasks"], result["ok"]) == (count, count)
 
 
-def test_play_ends_even_if_the_sandbox_can_no_longer_submit(tmp_path, bubblewrap):
-    run = Run(
-        tmp_path,
-        "play",
-        write_task_folders(tmp_path / "t"),
-        "-c",
-        "echo 'exit' > ~/.sandloop-shell; trap - EXIT",
-        "--json",
-    )
-    assert run.finish(seconds=60).result["reward"] == 0
+@pytest.mark.timeout(60)
+def test_play_ends_even_if_the_sandbox_can_no_longer_submit(tmp_path, sandloop, bubblewrap):
+    damage = "echo 'exit' > ~/.sandloop-shell; trap - EXIT"
+    assert sandloop.json("play", write_task_folders(tmp_path), "-c", damage)["reward"] == 0

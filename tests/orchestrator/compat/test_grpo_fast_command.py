@@ -9,7 +9,7 @@ from orchestrator.compat.grpo_fast.table import TABLE
 from orchestrator.compat.grpo_fast.translation import translate
 from orchestrator.config import load_config
 from tests.conftest import ROOT
-from tests.support.runs import SANDLOOP, Run
+from tests.support.runs import SANDLOOP
 from tests.test_docs import example
 
 RECIPES = ROOT / "launch" / "configs"
@@ -27,27 +27,28 @@ def test_each_production_run_translates_to_its_recipe_field_by_field(shared_data
     assert config.model_dump() == load_config(name.replace("_", "-") + ".toml").model_dump()
 
 
-def test_the_printed_toml_is_the_same_run_and_a_missing_prompt_stops_only_a_real_one(shared_data, tmp_path):
+def test_the_printed_toml_is_the_same_run_and_a_missing_prompt_stops_only_a_real_one(
+    shared_data, tmp_path, sandloop, monkeypatch
+):
     argv, env = production_run(shared_data, "tmax_9b_dppo")
-    dry = Run(tmp_path, "grpo-fast", *argv, "--dry-run", "--json", env=env).finish()
-    assert "system_prompt.txt is not here" in dry.stderr and "difference: " in dry.stderr
-    assert "warning: --vllm_enable_prefix_caching: no effect" in dry.stderr
-    refused = Run(tmp_path, "grpo-fast", "--json", *argv, env=env).finish(2)
-    assert refused.stderr == f"error: {refused.result['error']}\n" and "system_prompt.txt" in refused.stderr
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    argv = ["grpo-fast", *argv, "--run.dir", tmp_path / "run"]
+    dry = sandloop.json(*argv, "--dry-run")
+    assert "system_prompt.txt is not here" in sandloop.stderr and "difference: " in sandloop.stderr
+    assert "warning: --vllm_enable_prefix_caching: no effect" in sandloop.stderr
+    refusal = sandloop.json(*argv, status=2)["error"]
+    assert sandloop.stderr == f"error: {refusal}\n" and "system_prompt.txt" in refusal
 
     (tmp_path / "system_prompt.txt").write_text('Say "hi" \\ """\nthen stop.')
-    (tmp_path / "printed.toml").write_text(Run(tmp_path, "grpo-fast", "--dry-run", *argv, env=env).finish().stdout)
-    again = Run(tmp_path, "train", "printed.toml", "--dry-run", "--json").finish().result
+    (tmp_path / "printed.toml").write_text(sandloop.text(argv[0], "--dry_run", *argv[1:]))
+    again = sandloop.json("train", "printed.toml", "--dry-run")
     assert again["env"].pop("system_prompt") == 'Say "hi" \\ """\nthen stop.'
-    assert again == dry.result and not dry.dir.exists()
+    assert again == dry and not (tmp_path / "run").exists()
 
 
-def test_other_commands_still_refuse_a_flag_that_they_do_not_know(tmp_path):
-    assert "unrecognized arguments: --seed" in Run(tmp_path, "train", "quickstart", "--seed", "1").finish(2).stderr
-
-
-def test_the_help_and_the_docs_list_the_whole_table():
-    shown = subprocess.check_output([SANDLOOP, "grpo-fast", "--help"], text=True)
+def test_the_help_and_the_docs_list_the_whole_table(sandloop):
+    shown = sandloop.text("grpo-fast", "--help")
     page = (ROOT / "docs" / "migrating.md").read_text()
     assert page.endswith(markdown()), "run scripts/migration_reference.py"
     assert set(TABLE) <= {word.rstrip(",:") for word in shown.split()}

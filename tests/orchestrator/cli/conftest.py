@@ -1,0 +1,1 @@
+from tests.support.command import sandloop_fixture  # noqa: F401
