@@ -6,11 +6,13 @@ from collections import defaultdict
 
 import psutil
 import pytest
+from safetensors.numpy import load_file
 
-from orchestrator.tasks.builtin import BUILT_IN
+from actors.learner.shipping import CHUNK
 from tests.conftest import ROOT
 from tests.support.history import assert_each_task_once
 from tests.support.launching import NODE, beaker_task, private, shell
+from tests.support.models import save_tiny_model
 from tests.support.processes import eventually, kill_at_once
 from tests.support.runs import RunFolder, flags, json_lines
 from tests.support.tasks import write_files, write_rows, write_task_folders
@@ -35,11 +37,13 @@ sys.exit(7 if ray.get(where.remote(), timeout=120) == "second" else 1)
 """
 
 
-def write_as_tmax(folder, tasks):
-    for task in tasks:
-        files = {path.replace("seeds/", "environment/seeds/"): file.data for path, file in task.files.items()}
-        write_files(folder / "task-data" / task.id, files)
-    rows = ({"messages": task.messages, "env_config": {"task_id": task.id, "max_steps": 1}} for task in tasks)
+def write_tmax_tasks(folder, count):
+    """A random model solves nothing. So the tests toss a coin, if the task's own seed file is there."""
+    for name in (names := [f"task-{number}" for number in range(count)]):
+        test = f'grep -q "^{name}$" name; echo $((!$? * RANDOM % 2)) > "$SANDLOOP_VERIFIER/reward.txt"'
+        write_files(folder / "task-data" / name, {"environment/seeds/name": name, "tests/test.sh": test})
+    prompt = [{"role": "user", "content": "Go."}]
+    rows = ({"messages": prompt, "env_config": {"task_id": name, "max_steps": 1}} for name in names)
     return write_rows(folder / "rows.jsonl", *rows)
 
 
@@ -72,10 +76,12 @@ def second_node(job):
 
 
 @pytest.mark.slow
-def test_a_beaker_job_trains_on_two_nodes_of_which_one_sees_neither_tasks_nor_run(root_user, tmp_path, smollm):
+def test_a_beaker_job_trains_on_two_nodes_of_which_one_sees_neither_tasks_nor_run(root_user, tmp_path):
+    # Just large enough that a rank's checkpoint travels in several chunks.
+    model = save_tiny_model(tmp_path / "model", intermediate_size=16384, initializer_range=0.02)
     hidden = tmp_path / "first-node-only"
-    settings = {"tasks.path": write_as_tmax(hidden, BUILT_IN["shell"](False)[:64]), "run.dir": hidden / "run"}
-    settings |= {"engine.count": 1, "eval.every": 0}
+    settings = {"tasks.path": write_tmax_tasks(hidden, 16), "run.dir": hidden / "run"}
+    settings |= {"model.name": model, "env.system_prompt": "Be brief.", "engine.count": 1, "eval.every": 0}
     tasks = [beaker_task("toy.toml", "--gpus", "0", *flags(settings | {"run.steps": steps})) for steps in (1, 2)]
     assert [task["replicas"] for task in tasks] == [2, 2]
     with jobs_on_two_nodes(hidden, *(task["arguments"][0] for task in tasks)):
@@ -97,7 +103,9 @@ def test_a_beaker_job_trains_on_two_nodes_of_which_one_sees_neither_tasks_nor_ru
     # The job ran twice, so one rank's checkpoint went to the driver and came back.
     assert [e["step"] for e in events if e["event"] == "run_started"] == [0, 1]
     assert {e["host"] == "second" for e in events if "learner" in e.get("actor", "")} == {True, False}
-    assert (hidden / "run" / "models" / "step-2" / "model.safetensors").stat().st_size > 500_000_000
+    assert max(path.stat().st_size for path in hidden.glob("run/checkpoints/*/rank-1/**/*")) > CHUNK
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (model, hidden / "run/models/step-2"))
+    assert before.keys() <= after.keys() and all(0 < abs(after[name] - before[name]).max() < 1e-3 for name in before)
 
 
 @pytest.mark.slow
