@@ -37,7 +37,7 @@ from orchestrator.cli.main import main
 
 clock = time.monotonic
 time.monotonic = lambda: clock() + 3600 * (b"1 of 2 nodes have joined" in Path("log").read_bytes())
-sys.exit(main(["launch", "node", "--wait_for_nodes", "400", "-c", "touch ran"]))
+sys.exit(main(["launch", "node", "--wait-for-nodes", "400", "-c", "touch ran"]))
 """
 TWO_REPLICAS = {"BEAKER_REPLICA_COUNT": 2, "BEAKER_LEADER_REPLICA_HOSTNAME": "10.77.0.1"}
 
@@ -58,7 +58,7 @@ def test_commands_run_side_by_side_and_either_fails_the_job(tmp_path):
 async def test_a_signal_reaches_the_command_before_its_children_and_no_stranger(tmp_path):
     helper, stubborn, stranger = unique_sleep(), unique_sleep(), unique_sleep()
     saving = f"{helper} & trap 'sleep 0.5; kill -0 $! && exit 9' TERM; touch ready; wait"
-    command = ["sandloop", "launch", "node", "--grace", "10", "-c", saving, "-c", f"trap '' TERM; {stubborn}"]
+    command = ["sandloop", "launch", "node", "--grace", "5", "-c", saving, "-c", f"trap '' TERM; {stubborn}"]
     with subprocess.Popen(stranger.split()) as other, subprocess.Popen(command, cwd=tmp_path, env=shell()) as node:
         try:
             await eventually(lambda: (tmp_path / "ready").exists() and running(stubborn))
@@ -87,9 +87,9 @@ def test_the_janitor_sweeps_a_killed_run_but_not_one_that_another_job_has(servic
 
 
 def test_a_replica_without_a_head_fails_at_the_deadline(root_user, tmp_path):
-    command = private(*ON_ONE_ADDRESS, NODE, "--wait_for_nodes", 1, "touch", "ran")
+    command = private(*ON_ONE_ADDRESS, NODE, "--wait-for-nodes", 0.2, "touch", "ran")
     stderr = run(*command, cwd=tmp_path, status=1, BEAKER_REPLICA_RANK=1, **TWO_REPLICAS).stderr
-    assert "After 1 s, no Ray head answers at 10.77.0.1:" in stderr and not (tmp_path / "ran").exists()
+    assert "After 0.2 s, no Ray head answers at 10.77.0.1:" in stderr and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.slow
