@@ -57,6 +57,13 @@ class SandboxLostError(EpisodeError):
     outcome = Outcome.SANDBOX_LOST
 
 
+class SandboxGoneError(SandboxLostError):
+    """The backend knows that it has ended. A sandbox that is lost in any other way may run on, and be billed."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message or "the sandbox is gone")
+
+
 class ServiceError(EpisodeError):
     """A call to a sandbox service failed, which says nothing about the sandbox."""
 

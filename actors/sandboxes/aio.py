@@ -16,7 +16,7 @@ import httpx
 from agent_sandbox import AsyncSandbox
 from agent_sandbox.core.api_error import ApiError
 
-from actors.errors import CredentialsError, EpisodeError, SandboxLostError, ServiceError
+from actors.errors import CredentialsError, EpisodeError, SandboxGoneError, ServiceError
 from actors.records import Need
 from actors.sandboxes.hosted import scripts
 from actors.sandboxes.hosted.backend import HostedBackend, one_line
@@ -176,7 +176,7 @@ class _Link(Link):
     async def execute(self, script: bytes) -> str:
         printed = await self._server.execute(self._if_alive + script + self._still_alive, stage=self.folder)
         if not printed.rstrip().endswith("<alive>"):
-            raise SandboxLostError("the sandbox is gone")
+            raise SandboxGoneError()
         return printed
 
     async def renew(self) -> None:

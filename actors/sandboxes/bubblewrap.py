@@ -15,7 +15,7 @@ import shutil
 import socket
 from pathlib import Path
 
-from actors.errors import SandboxLostError
+from actors.errors import SandboxGoneError
 from actors.records import Need
 from actors.sandboxes.local import supervisor
 from actors.sandboxes.local.base import ETC_FILES, NOBODY, LocalBackend, LocalSandbox, can_become
@@ -174,7 +174,7 @@ class _BubblewrapSandbox(LocalSandbox):
                     loop.remove_reader(ours)
                 (descriptor,) = socket.recv_fds(ours, 1, 1)[1]
         except (OSError, ValueError):
-            raise SandboxLostError(self.errors() or "the sandbox is gone") from None
+            raise SandboxGoneError(self.errors()) from None
         os.set_inheritable(descriptor, False)
         return socket.socket(fileno=descriptor)
 

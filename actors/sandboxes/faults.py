@@ -7,7 +7,7 @@ import socket
 from collections.abc import Mapping
 from typing import Any, cast
 
-from actors.errors import EpisodeError, SandboxLostError, ServiceFullError
+from actors.errors import EpisodeError, SandboxGoneError, ServiceFullError
 from actors.records import File
 from actors.sandboxes.protocol import (
     MAX_DOWNLOAD,
@@ -63,7 +63,7 @@ class _Mortal(_Slow):
 
     async def grader(self) -> Grader:
         if self._place not in self._held:
-            raise SandboxLostError("the sandbox is gone")
+            raise SandboxGoneError()
         return _SlowGrader(await self._sandbox.grader(), self._latency)
 
     async def listen(self) -> socket.socket:

@@ -34,7 +34,7 @@ from actors.errors import (
     CreateFailedError,
     CredentialsError,
     EpisodeError,
-    SandboxLostError,
+    SandboxGoneError,
     ServiceError,
     ServiceFullError,
     TaskBrokenError,
@@ -110,7 +110,7 @@ class OpenSandbox(HostedBackend):
         if status in (401, 403):
             return CredentialsError(f"the server refused the key ({message}). Set OPEN_SANDBOX_API_KEY.")
         if status == 404 and code.endswith("SANDBOX_NOT_FOUND"):
-            return SandboxLostError("the sandbox is gone")
+            return SandboxGoneError()
         if code == _PULL_FAILED and says_no_such_image(message):
             return TaskBrokenError(message)
         if isinstance(error, SandboxConnectionException) and self._config.protocol == "http":
@@ -260,7 +260,7 @@ class OpenSandbox(HostedBackend):
             await self.service.kill_sandbox(sandbox_id)
         except SandboxException as error:
             # A 404 from a gateway that has lost its route says nothing about the sandbox.
-            if not isinstance(self._classify(error), SandboxLostError):
+            if not isinstance(self._classify(error), SandboxGoneError):
                 raise
 
     async def close(self) -> None:

@@ -1,7 +1,8 @@
 """What every sandbox backend provides. `tests/actors/sandboxes/test_conformance.py` holds each backend to it.
 
-A call raises `SandboxLostError` when the sandbox is gone, and `MemoryLimitError` or `DiskLimitError` when its own
-limit ended it. A call to a frozen sandbox may never return, so the worker puts its own deadline around each.
+A call raises `SandboxLostError` when the sandbox cannot be used any more, `SandboxGoneError` if it is known to have
+ended, and `MemoryLimitError` or `DiskLimitError` if its own limit ended it. A call to a frozen sandbox may never
+return, so the worker puts its own deadline around each.
 """
 
 import socket

@@ -3,10 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from actors.errors import SandboxLostError
-
-# What a backend says when it knows. A sandbox that is lost in any other way may run on, and be billed.
-_GONE = "the sandbox is gone"
+from actors.errors import SandboxGoneError
 
 
 class Usage:
@@ -28,8 +25,8 @@ class Usage:
         try:
             yield
             self.seen_alive()
-        except SandboxLostError as error:
-            if self._died is None and str(error) == _GONE:
+        except SandboxGoneError:
+            if self._died is None:
                 # Only a call shows a death, which is as likely early as late in the time since the last answer.
                 self._died = (self._seen + self._clock()) / 2
             raise

@@ -14,7 +14,7 @@ import aiohttp
 from aiodocker import DockerError
 from aiodocker.containers import DockerContainer
 
-from actors.errors import BadInputError, EpisodeError, SandboxLostError, ServiceError
+from actors.errors import BadInputError, EpisodeError, SandboxGoneError, ServiceError
 from actors.redaction import without_url_passwords
 from actors.sandboxes.docker.balancer import Balancer
 from actors.sandboxes.docker.image_cache import ImageCache
@@ -79,7 +79,7 @@ class Docker(HostedBackend):
 
     def _classify(self, error: Exception) -> EpisodeError:
         gone = isinstance(error, DockerError) and error.status == 404
-        return SandboxLostError("the sandbox is gone") if gone else ServiceError(one_line(error))
+        return SandboxGoneError() if gone else ServiceError(one_line(error))
 
     def host_of(self, sandbox_id: str) -> str | None:
         """For the journal. None for a local engine, whose host is the worker's."""

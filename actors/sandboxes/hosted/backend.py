@@ -67,13 +67,13 @@ class HostedBackend(ABC):
         return not spec.offline and (self.online_by_default if self.settings.network is None else self.settings.network)
 
     @contextlib.contextmanager
-    def translating(self, kind: type[EpisodeError] | None = None) -> Iterator[None]:
+    def translating(self, kind: type[EpisodeError] = EpisodeError) -> Iterator[None]:
         """An SDK's errors have no common base, and their causes can hold a request's secrets."""
         try:
             yield
         except Exception as error:
             ours = error if isinstance(error, EpisodeError) else self._classify(error)
-            raise (kind or type(ours))(one_line(ours)) from None
+            raise (type(ours) if isinstance(ours, kind) else kind)(one_line(ours)) from None
 
     def in_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work)

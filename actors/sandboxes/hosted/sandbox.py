@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
-from actors.errors import EpisodeError, MemoryLimitError, SandboxLostError
+from actors.errors import EpisodeError, MemoryLimitError, SandboxGoneError, SandboxLostError
 from actors.records import File
 from actors.sandboxes.hosted import transfers
 from actors.sandboxes.hosted.link import Layout, Link, Side
@@ -81,7 +81,7 @@ class HostedSandbox(_Shell):
 
     async def _execute(self, script: str) -> str:
         if self._destroyed:
-            raise SandboxLostError("the sandbox is gone")
+            raise SandboxGoneError()
         with self._backend.translating(SandboxLostError):
             return await self._link.execute(script.encode(errors="replace"))
 
@@ -107,7 +107,7 @@ class HostedSandbox(_Shell):
 
         async def ask() -> None:
             if "42" not in (await self._execute("echo $((6 * 7))")).split():
-                raise SandboxLostError("the sandbox is gone")
+                raise SandboxGoneError()
 
         await _retried(ask)
 

@@ -7,7 +7,14 @@ import socket
 from collections.abc import Mapping
 from typing import Any, Self, cast
 
-from actors.errors import DiskLimitError, EpisodeError, HostDiskFullError, MemoryLimitError, SandboxLostError
+from actors.errors import (
+    DiskLimitError,
+    EpisodeError,
+    HostDiskFullError,
+    MemoryLimitError,
+    SandboxGoneError,
+    SandboxLostError,
+)
 from actors.records import File
 from actors.sandboxes.local import supervisor
 from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, TIMEOUT_EXIT_CODE, CommandResult
@@ -17,7 +24,7 @@ _LAST_WORDS: dict[int, tuple[type[EpisodeError], str]] = {
     supervisor.DISK_LIMIT: (DiskLimitError, "the sandbox's files are larger than sandbox.disk"),
     supervisor.HOST_DISK_FULL: (HostDiskFullError, "the disk that holds the sandboxes is full"),
 }
-_GONE = (SandboxLostError, "the sandbox is gone")
+_GONE = (SandboxGoneError, "")
 _MARSHAL_VERSION = 4  # Every Python 3 that a sandbox may have reads it.
 
 

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from actors.errors import SandboxLostError
+from actors.errors import SandboxGoneError, SandboxLostError
 from actors.records import File
 from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import BACKENDS
@@ -107,7 +107,7 @@ async def test_destroy_ends_even_detached_processes_and_may_be_repeated(sandbox,
     await sandbox.destroy()
     assert not running(sleep) and not service.remains(sandbox.id)
     await sandbox.destroy()
-    with pytest.raises(SandboxLostError):
+    with pytest.raises(SandboxGoneError):
         await sandbox.run("true", timeout=30)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from actors.errors import SandboxLostError
+from actors.errors import SandboxGoneError, SandboxLostError
 from actors.worker.usage import Usage
 
 
@@ -27,10 +27,10 @@ def test_a_death_is_put_midway_between_the_last_answer_and_its_discovery():
         now[0] = 50
         usage.seen_alive()
         now[0] = 60
-        raise SandboxLostError("the sandbox is gone")
+        raise SandboxGoneError("in whatever words")
     now[0] = 70
     with pytest.raises(SandboxLostError), usage.call():
-        raise SandboxLostError("the sandbox is gone")
+        raise SandboxGoneError("in whatever words")
     assert usage.summary() == {"seconds": 70, "busy": 55, "dead": 15}
 
 
