@@ -51,7 +51,6 @@ def _folder_of(sandbox_id: str) -> Path:
 
 class Apptainer(HostedBackend):
     name = "apptainer"
-    online_by_default = False
 
     def __init__(self, settings: SandboxSettings) -> None:
         super().__init__(settings)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from actors.errors import BadInputError, CredentialsError, EpisodeError, RunError
 from actors.plugins import require_extra, resolve
 from actors.records import Need, Task
+from actors.sandboxes.catalog import entry_for
 from actors.sandboxes.faults import FaultyBackend
 from actors.sandboxes.protocol import Backend, SandboxSpec, Tags
 from actors.sandboxes.settings import BACKENDS, LOCAL_BACKENDS, FaultSettings, SandboxSettings
@@ -17,23 +18,13 @@ _LACKS = {
     Need.IMAGE: "a container image",
     Need.PRIVATE_PATHS: "private paths such as /tests, which bubblewrap gives",
 }
-_SDKS = {"opensandbox": "opensandbox", "modal": "modal", "docker": "aiodocker", "aio": "agent_sandbox"}
-_HUB_LOGIN = ("DOCKERHUB_USERNAME", "DOCKER_PAT")
-_VARIABLES = {
-    "opensandbox": ("OPEN_SANDBOX_", *_HUB_LOGIN),
-    "modal": ("MODAL_TOKEN_", "MODAL_ENVIRONMENT", "MODAL_SERVER_URL", *_HUB_LOGIN),
-    "docker": _HUB_LOGIN,
-    "apptainer": _HUB_LOGIN,
-    "huggingface": ("HF_TOKEN",),
-    "aio": ("AIO_API_KEY",),
-}
 _SWEEP_ROUNDS, _SWEPT_AT_ONCE = 4, 32
 _CALL_TIMEOUT = 60.0
 
 
 def service_variables(backend: str) -> dict[str, str]:
     """What workers on other nodes need of this process's environment."""
-    return {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES.get(backend, ()))}
+    return {name: value for name, value in os.environ.items() if name.startswith(entry_for(backend).variables)}
 
 
 async def open_backend(settings: SandboxSettings) -> Backend:
@@ -44,8 +35,8 @@ async def open_backend(settings: SandboxSettings) -> Backend:
 async def _open(settings: SandboxSettings) -> Backend:
     """A local backend counts as working only once it has really run a command here. A service is not called."""
     if settings.backend not in ("auto", *LOCAL_BACKENDS):
-        if settings.backend in _SDKS:
-            require_extra("sandbox.backend", settings.backend, _SDKS[settings.backend])
+        if sdk := entry_for(settings.backend).sdk:
+            require_extra("sandbox.backend", settings.backend, sdk)
         return _construct(settings.backend, settings)
     reasons = []
     for name in LOCAL_BACKENDS if settings.backend == "auto" else [settings.backend]:

@@ -6,18 +6,11 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from actors.plugins import check_name
+from actors.sandboxes.catalog import CATALOG
 from actors.settings import Delay, Duration, Settings, Size
 
-LOCAL_BACKENDS = {"bubblewrap": "actors.sandboxes.bubblewrap:Bubblewrap", "nono": "actors.sandboxes.nono:Nono"}
-BACKENDS = LOCAL_BACKENDS | {
-    "opensandbox": "actors.sandboxes.opensandbox:OpenSandbox",
-    "modal": "actors.sandboxes.modal:Modal",
-    "docker": "actors.sandboxes.docker.backend:Docker",
-    "apptainer": "actors.sandboxes.apptainer:Apptainer",
-    "huggingface": "actors.sandboxes.huggingface:HuggingFace",
-    "aio": "actors.sandboxes.aio:Aio",
-    "none": "actors.sandboxes.none:NoBackend",
-}
+BACKENDS = {name: entry.path for name, entry in CATALOG.items()}
+LOCAL_BACKENDS = tuple(name for name, entry in CATALOG.items() if entry.local)
 
 
 def _a_tag(value: str) -> str:

@@ -66,7 +66,6 @@ class _Host:
 
 class Docker(HostedBackend):
     name = "docker"
-    online_by_default = False
 
     def __init__(self, settings: SandboxSettings) -> None:
         super().__init__(settings)

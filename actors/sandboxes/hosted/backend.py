@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from actors.errors import CreateFailedError, EpisodeError, ServiceError, ServiceFullError, TaskBrokenError
 from actors.records import Need
 from actors.redaction import redact
+from actors.sandboxes.catalog import entry_for
 from actors.sandboxes.hosted import container
 from actors.sandboxes.hosted.link import Layout, Link
 from actors.sandboxes.hosted.sandbox import HostedSandbox
@@ -32,7 +33,6 @@ class HostedBackend(ABC):
     name: str
     provides = frozenset({Need.IMAGE, Need.PRIVATE_PATHS})
     outlives_worker = True
-    online_by_default = True
     addresses: tuple[str, ...] = ()
     """The service's URLs, for `sandloop doctor`."""
 
@@ -64,7 +64,8 @@ class HostedBackend(ABC):
         return pull_for(spec.image or self.settings.image, self.settings.image_prefix)
 
     def is_online(self, spec: SandboxSpec) -> bool:
-        return not spec.offline and (self.online_by_default if self.settings.network is None else self.settings.network)
+        network = self.settings.network
+        return not spec.offline and (entry_for(self.name).online if network is None else network)
 
     @contextlib.contextmanager
     def translating(self, kind: type[EpisodeError] = EpisodeError) -> Iterator[None]:
