@@ -10,6 +10,7 @@ from actors.envs.loading import LoadedEnvironment
 from actors.errors import BadInputError
 from actors.plugins import resolve
 from actors.records import Task
+from actors.sandboxes.catalog import entry_for
 from actors.sandboxes.settings import BACKENDS
 from orchestrator.cluster.ray_environment import joins_a_cluster
 from orchestrator.config import Config, refuse_budget_without_price
@@ -18,8 +19,6 @@ from orchestrator.tasks.hub import HUB_NAME
 from orchestrator.tasks.loading import is_on_the_hub, load_tasks, own_held_out_tasks
 
 _WITH_A_MODEL = ("auto", "vllm", "transformers", "server")
-_REMOTE = ("opensandbox", "modal", "huggingface", "docker")
-_OFFLINE_BY_DEFAULT = ("nono", "docker", "apptainer")
 _TASKS_FOR = {"agent": ("terminal", "code"), "openenv": ("reply",)}
 
 
@@ -112,9 +111,9 @@ def refuse_unreachable_gateway(config: Config) -> None:
     backend, network, gateway = config.sandbox.backend, config.sandbox.network, config.gateway
     if not needs_router(config):
         return
-    if network is False or (network is None and backend in _OFFLINE_BY_DEFAULT):
+    if network is False or (network is None and not entry_for(backend).online):
         raise BadInputError(f"sandbox.network: must be true for an agent on {backend}, to reach the gateway.")
-    if backend in _REMOTE and not gateway.public_url and gateway.host in ("127.0.0.1", "localhost", "::1"):
+    if entry_for(backend).own_loopback and not gateway.public_url and gateway.host in ("127.0.0.1", "localhost", "::1"):
         raise BadInputError(
             f"gateway.public_url: not set, and {backend} sandboxes cannot reach this machine's loopback. Give the "
             "address at which they reach gateway.host and gateway.port."
