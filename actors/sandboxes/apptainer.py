@@ -22,6 +22,7 @@ from actors.sandboxes.hosted import scripts
 from actors.sandboxes.hosted.backend import HostedBackend
 from actors.sandboxes.hosted.link import Link
 from actors.sandboxes.hosted.node_lock import node_lock
+from actors.sandboxes.hosted.single_flight import SingleFlight
 from actors.sandboxes.images import Pull, says_no_such_image
 from actors.sandboxes.local.confined import remove_folder
 from actors.sandboxes.local.labels import ask_to_end, find_labelled, label_for
@@ -63,33 +64,29 @@ class Apptainer(HostedBackend):
         self.env = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
         self._cache = Path(settings.apptainer.cache).expanduser().absolute()
         self._watchers: dict[str, asyncio.subprocess.Process] = {}
-        self._builds: dict[str, asyncio.Task[Path]] = {}
+        self._builds = SingleFlight[Path]()
 
     async def _build(self, pull: Pull) -> Path:
         name = re.sub(r"\W+", "-", pull.name)[-80:] + "-" + hashlib.sha256(pull.name.encode()).hexdigest()[:12]
         image, partial = self._cache / name, self._cache / f"{name}.partial"
-        try:
-            async with node_lock(self._cache / f"{name}.lock"):
-                if not image.exists():
-                    names = ("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD")
-                    env = {**os.environ, **dict(zip(names, pull.credentials or (), strict=False))}
-                    argv = ["build", "--force", "--fix-perms", "--sandbox", str(partial), f"docker://{pull.name}"]
-                    status, said = await self.call(argv, env=env)
-                    if status:
-                        kind = TaskBrokenError if says_no_such_image(said) else CreateFailedError
-                        raise kind(f"cannot pull {pull.name}: {said[-500:]}")
-                    partial.rename(image)
-            return image
-        finally:
-            del self._builds[pull.name]
+        async with node_lock(self._cache / f"{name}.lock"):
+            if not image.exists():
+                names = ("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD")
+                env = {**os.environ, **dict(zip(names, pull.credentials or (), strict=False))}
+                argv = ["build", "--force", "--fix-perms", "--sandbox", str(partial), f"docker://{pull.name}"]
+                status, said = await self.call(argv, env=env)
+                if status:
+                    kind = TaskBrokenError if says_no_such_image(said) else CreateFailedError
+                    raise kind(f"cannot pull {pull.name}: {said[-500:]}")
+                partial.rename(image)
+        return image
 
     async def _image(self, spec: SandboxSpec) -> Path:
         # Only the user may name a path. A task that could would see any folder of this machine.
         if spec.image is None and self.settings.image.startswith(("/", ".", "~")):
             return Path(self.settings.image).expanduser().absolute()
-        if (pull := self._pull(spec)).name not in self._builds:
-            self._builds[pull.name] = self.in_background(self._build(pull))
-        return await asyncio.shield(self._builds[pull.name])
+        pull = self._pull(spec)
+        return await self._builds.run(pull.name, lambda: self._build(pull))
 
     async def call(self, argv: list[str], stdin: bytes = b"", env: dict[str, str] | None = None) -> tuple[int, str]:
         pipe = asyncio.subprocess.PIPE
@@ -174,6 +171,10 @@ class Apptainer(HostedBackend):
         if _folder_of(sandbox_id).exists():  # Its watcher was killed.
             await self.call(["instance", "stop", "--force", f"sandloop-{sandbox_id}"])
             await asyncio.to_thread(remove_folder, str(_folder_of(sandbox_id)))
+
+    async def close(self) -> None:
+        await self._builds.close()
+        await super().close()
 
 
 class _Link(Link):

@@ -14,6 +14,7 @@ from actors.sandboxes.hosted import scripts
 from actors.sandboxes.hosted.backend import HostedBackend, one_line
 from actors.sandboxes.hosted.link import Link
 from actors.sandboxes.hosted.sandbox import HostedSandbox
+from actors.sandboxes.hosted.single_flight import SingleFlight
 from actors.sandboxes.images import Pull, says_no_such_image
 from actors.sandboxes.protocol import SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
@@ -40,7 +41,8 @@ class Modal(HostedBackend):
         super().__init__(settings)
         self.addresses = (str(config.get("server_url")).partition(",")[0],)
         self._app: modal.App | None = None
-        self._images: dict[tuple[str, bool], asyncio.Task[modal.Image]] = {}
+        self._images: dict[tuple[str, bool], modal.Image] = {}
+        self._builds = SingleFlight[modal.Image]()
         self._without_python: set[str] = set()
         self._tags: dict[str, Tags] = {}
 
@@ -63,22 +65,18 @@ class Modal(HostedBackend):
 
     async def _build(self, pull: Pull, add_python: bool) -> modal.Image:
         login = dict(zip(("REGISTRY_USERNAME", "REGISTRY_PASSWORD"), pull.credentials or (), strict=False))
-        try:
-            image = modal.Image.from_registry(
-                pull.name,
-                secret=modal.Secret.from_dict({**login}) if login else None,
-                setup_dockerfile_commands=["ENTRYPOINT []"],
-                add_python=self.settings.modal.add_python if add_python else None,
-            )
-            return await image.build.aio(await self._the_app())
-        except BaseException:
-            del self._images[pull.name, add_python]
-            raise
+        image = modal.Image.from_registry(
+            pull.name,
+            secret=modal.Secret.from_dict({**login}) if login else None,
+            setup_dockerfile_commands=["ENTRYPOINT []"],
+            add_python=self.settings.modal.add_python if add_python else None,
+        )
+        self._images[pull.name, add_python] = built = await image.build.aio(await self._the_app())
+        return built
 
     async def _image(self, pull: Pull, add_python: bool) -> modal.Image:
-        if (pull.name, add_python) not in self._images:
-            self._images[pull.name, add_python] = self.in_background(self._build(pull, add_python))
-        return await asyncio.shield(self._images[pull.name, add_python])
+        key = pull.name, add_python
+        return self._images.get(key) or await self._builds.run(key, lambda: self._build(pull, add_python))
 
     async def create(self, spec: SandboxSpec) -> HostedSandbox:
         """Newer image builders accept an image without Python, so only its sandbox can tell."""
@@ -138,6 +136,10 @@ class Modal(HostedBackend):
         self._tags.pop(sandbox_id, None)
         with contextlib.suppress(exception.NotFoundError):
             await modal.Sandbox.from_id(sandbox_id).terminate.aio()
+
+    async def close(self) -> None:
+        await self._builds.close()
+        await super().close()
 
 
 class _Link(Link):

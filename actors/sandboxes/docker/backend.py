@@ -194,7 +194,7 @@ class Docker(HostedBackend):
     async def close(self) -> None:
         await super().close()
         for host in self._hosts:
-            host.images.close()
+            await host.images.close()
             await host.engine.close()
 
 

@@ -4,7 +4,6 @@ An image that we pulled gets a second name, which holds the time. So the record 
 and every later run sees it, and an image that the user pulled is never touched.
 """
 
-import asyncio
 import contextlib
 import hashlib
 import os
@@ -19,6 +18,7 @@ from aiodocker import DockerError
 
 from actors.errors import CreateFailedError, TaskBrokenError
 from actors.sandboxes.hosted.node_lock import node_lock
+from actors.sandboxes.hosted.single_flight import SingleFlight
 from actors.sandboxes.images import Pull, qualified, says_no_such_image
 
 _MARK = "localhost/sandloop-pulled"
@@ -28,7 +28,7 @@ _LOCKS = 4096
 class ImageCache:
     def __init__(self, engine: aiodocker.Docker, host: str, limit: int) -> None:
         self._engine, self._host, self._limit = engine, host, limit
-        self._pulls: dict[str, asyncio.Task[None]] = {}
+        self._pulls = SingleFlight[None]()
         self._wanted: Counter[str] = Counter()
 
     @contextlib.contextmanager
@@ -41,10 +41,7 @@ class ImageCache:
             self._wanted -= one
 
     async def pull(self, pull: Pull) -> None:
-        if pull.name not in self._pulls:
-            self._pulls[pull.name] = task = asyncio.create_task(self._pull_once(pull))
-            task.add_done_callback(lambda done: self._pulls.pop(pull.name).cancelled() or done.exception())
-        await asyncio.shield(self._pulls[pull.name])
+        await self._pulls.run(pull.name, lambda: self._pull_once(pull))
 
     async def _pull_once(self, pull: Pull) -> None:
         name = qualified(pull.name)
@@ -90,6 +87,5 @@ class ImageCache:
                         await self._engine.images.delete(name)
                     excess -= image["Size"]
 
-    def close(self) -> None:
-        for task in self._pulls.values():
-            task.cancel()
+    async def close(self) -> None:
+        await self._pulls.close()
