@@ -1,10 +1,9 @@
-"""Chooses a backend, refuses tasks that it cannot run, and sweeps it."""
+"""Opens the chosen backend, and checks that it works and can run the tasks."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 
 from actors.errors import BadInputError, CredentialsError, EpisodeError, RunError
 from actors.plugins import require_extra, resolve
@@ -18,8 +17,7 @@ _LACKS = {
     Need.IMAGE: "a container image",
     Need.PRIVATE_PATHS: "private paths such as /tests, which bubblewrap gives",
 }
-_SWEEP_ROUNDS, _SWEPT_AT_ONCE = 4, 32
-_CALL_TIMEOUT = 60.0
+CALL_TIMEOUT = 60.0
 
 
 def service_variables(backend: str) -> dict[str, str]:
@@ -110,49 +108,12 @@ async def list_sandboxes(backend: Backend, tags: Tags) -> dict[str, Tags]:
     failures = 0
     while True:
         try:
-            async with asyncio.timeout(_CALL_TIMEOUT):
+            async with asyncio.timeout(CALL_TIMEOUT):
                 return await backend.find(tags)
         except CredentialsError as error:
             raise BadInputError(f"{backend.name}: {error}") from None
         except (EpisodeError, OSError) as error:
             if (failures := failures + 1) == 3:
-                why = str(error) or f"no answer in {_CALL_TIMEOUT:g} s"
+                why = str(error) or f"no answer in {CALL_TIMEOUT:g} s"
                 raise RunError(f"{backend.name}: {why} (`sandloop doctor` tests each step of the way.)") from None
         await asyncio.sleep(failures / 2)
-
-
-@dataclass
-class Swept:
-    destroyed: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)
-    """The error, by id."""
-
-
-async def destroy_all(backend: Backend, sandbox_ids: Iterable[str], swept: Swept) -> Swept:
-    pending = iter(sandbox_ids)
-
-    async def work() -> None:
-        for sandbox_id in pending:
-            try:
-                async with asyncio.timeout(_CALL_TIMEOUT):
-                    await backend.destroy(sandbox_id)
-            except (EpisodeError, OSError) as error:
-                swept.failed[sandbox_id] = str(error) or "no answer"
-            else:
-                swept.failed.pop(sandbox_id, None)
-                swept.destroyed.append(sandbox_id)
-
-    await asyncio.gather(*(work() for _ in range(_SWEPT_AT_ONCE)))
-    return swept
-
-
-async def sweep(backend: Backend, tags: Tags) -> Swept:
-    """Destroy every sandbox with these tags. It lists again afterwards, as pages shift while sandboxes go."""
-    swept = Swept()
-    for _ in range(_SWEEP_ROUNDS):
-        if not (left := (await list_sandboxes(backend, tags)).keys() - set(swept.destroyed)):
-            swept.failed.clear()
-            break
-        await destroy_all(backend, sorted(left), swept)
-    swept.failed |= {f"any on {address}": why for address, why in getattr(backend, "unlisted", {}).items()}
-    return swept

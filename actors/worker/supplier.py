@@ -11,10 +11,10 @@ from typing import Any
 from actors.errors import BadInputError, CreateFailedError, EpisodeError, RunError, SandboxLostError, ServiceFullError
 from actors.records import Task
 from actors.redaction import redact
-from actors.sandboxes.backends import Swept, destroy_all, sweep
 from actors.sandboxes.prices import usd_per_hour
 from actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
+from actors.sandboxes.sweep import Swept, destroy_all, sweep
 from actors.worker.admission import Admission
 from actors.worker.gate import Gate
 from actors.worker.usage import Usage

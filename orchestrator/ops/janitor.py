@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from actors.errors import BadInputError
-from actors.sandboxes.backends import list_sandboxes, opened_backend, sweep
+from actors.sandboxes.backends import list_sandboxes, opened_backend
 from actors.sandboxes.protocol import Tags
 from actors.sandboxes.settings import SandboxSettings
+from actors.sandboxes.sweep import sweep
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,7 @@ def run_id_of(run: str) -> str:
 
 async def janitor(settings: SandboxSettings, tags: Tags, dry_run: bool) -> JanitorResult:
     async with opened_backend(settings) as backend:
-        found = await list_sandboxes(backend, tags)
         if dry_run:
-            return JanitorResult(backend.name, tags, dry_run, found, [], {})
+            return JanitorResult(backend.name, tags, dry_run, await list_sandboxes(backend, tags), [], {})
         swept = await sweep(backend, tags)
-    return JanitorResult(backend.name, tags, dry_run, found, swept.destroyed, swept.failed)
+    return JanitorResult(backend.name, tags, dry_run, swept.found, swept.destroyed, swept.failed)

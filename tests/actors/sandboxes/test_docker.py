@@ -9,9 +9,9 @@ from collections import Counter
 import pytest
 
 from actors.errors import CreateFailedError, MemoryLimitError
-from actors.sandboxes.backends import sweep
 from actors.sandboxes.docker.balancer import Balancer
 from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.sweep import sweep
 from tests.support.processes import eventually
 from tests.support.services.fixtures import on
 from tests.support.services.podman import Podman

@@ -15,8 +15,8 @@ from aiohttp import web
 
 from actors.errors import CreateFailedError, CredentialsError, ServiceError, ServiceFullError, TaskBrokenError
 from actors.records import Assignment, Outcome
-from actors.sandboxes.backends import sweep
 from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.sweep import sweep
 from tests.support.episodes import Rig
 from tests.support.processes import eventually
 from tests.support.services.background import serve

@@ -9,9 +9,10 @@ import pytest
 
 from actors.errors import BadInputError, CreateFailedError, CredentialsError, ServiceFullError, TaskBrokenError
 from actors.records import File
-from actors.sandboxes.backends import open_backend, sweep
+from actors.sandboxes.backends import open_backend
 from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
+from actors.sandboxes.sweep import sweep
 from tests.support.processes import eventually
 from tests.support.services.fixtures import on
 
