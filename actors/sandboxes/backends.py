@@ -27,7 +27,7 @@ def service_variables(backend: str) -> dict[str, str]:
 
 async def open_backend(settings: SandboxSettings) -> Backend:
     backend = await _open(settings)
-    return backend if settings.faults == FaultSettings() else FaultyBackend(backend, settings.faults)
+    return backend if settings.faults == FaultSettings() else FaultyBackend(backend)
 
 
 async def _open(settings: SandboxSettings) -> Backend:

@@ -5,7 +5,7 @@ import contextlib
 import random
 import socket
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import cast
 
 from actors.errors import EpisodeError, SandboxGoneError, ServiceFullError
 from actors.records import File
@@ -82,14 +82,13 @@ class _Mortal(_Slow):
         self._held.discard(self._place)
 
 
-class FaultyBackend:
-    def __init__(self, backend: Backend, faults: FaultSettings) -> None:
-        self._backend, self._faults = backend, faults
+class FaultyBackend(Backend):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend.settings)
+        self._backend, self._faults = backend, backend.settings.faults
         self.name, self.provides, self.outlives_worker = backend.name, backend.provides, backend.outlives_worker
+        self.addresses = backend.addresses
         self._held: set[object] = set()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
 
     async def create(self, spec: SandboxSpec) -> Sandbox:
         if len(self._held) >= (self._faults.capacity or float("inf")):
@@ -107,6 +106,12 @@ class FaultyBackend:
 
     async def destroy(self, sandbox_id: str) -> None:
         await self._backend.destroy(sandbox_id)
+
+    def unlisted(self) -> Mapping[str, str]:
+        return self._backend.unlisted()
+
+    def host_of(self, sandbox_id: str) -> str | None:
+        return self._backend.host_of(sandbox_id)
 
     async def close(self) -> None:
         await self._backend.close()

@@ -4,9 +4,7 @@ import uuid
 from typing import Any, NoReturn
 
 from actors.errors import TaskBrokenError
-from actors.records import Need
-from actors.sandboxes.protocol import Sandbox, SandboxSpec, Tags
-from actors.sandboxes.settings import SandboxSettings
+from actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec, Tags
 
 
 class _Nothing:
@@ -23,12 +21,8 @@ class _Nothing:
     probe = renew = destroy = _pass
 
 
-class NoBackend:
-    name, outlives_worker = "none", False
-    provides: frozenset[Need] = frozenset()
-
-    def __init__(self, settings: SandboxSettings) -> None:
-        """It has no settings."""
+class NoBackend(Backend):
+    name = "none"
 
     async def create(self, spec: SandboxSpec) -> Sandbox:
         return _Nothing()
@@ -38,6 +32,3 @@ class NoBackend:
 
     async def destroy(self, sandbox_id: str) -> None:
         """`find` names none."""
-
-    async def close(self) -> None:
-        """It holds nothing."""

@@ -6,11 +6,13 @@ return, so the worker puts its own deadline around each.
 """
 
 import socket
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from actors.records import File, Need
+from actors.sandboxes.settings import SandboxSettings
 
 TIMEOUT_EXIT_CODE = 124
 MAX_OUTPUT = 1 << 20
@@ -104,25 +106,39 @@ class Listening(Protocol):
         """A listening socket on the sandbox's loopback, which it reaches even without a network."""
 
 
-class Backend(Protocol):
-    """Constructed with `SandboxSettings`."""
-
+class Backend(ABC):
     name: str
-    provides: frozenset[Need]
-    outlives_worker: bool
+    provides: frozenset[Need] = frozenset()
+    outlives_worker = False
     """Whether its sandboxes survive the process that made them. If so, workers look for strays while they run."""
+    addresses: tuple[str, ...] = ()
+    """The service's URLs, for `sandloop doctor`."""
 
+    def __init__(self, settings: SandboxSettings) -> None:
+        self.settings = settings
+
+    @abstractmethod
     async def create(self, spec: SandboxSpec) -> Sandbox:
         """Raises `CreateFailedError`, `ServiceFullError`, or `TaskBrokenError` for an image that does not exist.
 
         A cancelled create leaves nothing behind.
         """
 
+    @abstractmethod
     async def find(self, tags: Tags) -> dict[str, Tags]:
         """The tags, by id, of the sandboxes that carry all these tags, whoever created them."""
 
+    @abstractmethod
     async def destroy(self, sandbox_id: str) -> None:
         """Quiet if the sandbox is already gone. Like `find` and `renew`, it raises `ServiceError` if it fails."""
 
-    async def close(self) -> None:
+    def unlisted(self) -> Mapping[str, str]:
+        """The error, by address, for each part of the service that the last `find` could not ask."""
+        return {}
+
+    def host_of(self, sandbox_id: str) -> str | None:
+        """The machine that runs a sandbox, if that is known and is not the worker's."""
+        return None
+
+    async def close(self) -> None:  # noqa: B027
         """Release the connections."""

@@ -46,5 +46,5 @@ async def sweep(backend: Backend, tags: Tags) -> Swept:
             swept.failed.clear()
             break
         await destroy_all(backend, sorted(left), swept)
-    swept.failed |= {f"any on {address}": why for address, why in getattr(backend, "unlisted", {}).items()}
+    swept.failed |= {f"any on {address}": why for address, why in backend.unlisted().items()}
     return swept

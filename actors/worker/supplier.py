@@ -98,7 +98,7 @@ class SandboxSupplier:
             "usd_per_hour": usd_per_hour(settings, spec),
             "price_given": settings.usd_per_hour is not None,
             "outlives_worker_by": settings.lease if backend.outlives_worker else 0,
-            **({"host": backend.host_of(sandbox.id)} if hasattr(backend, "host_of") else {}),
+            **({"host": host} if (host := backend.host_of(sandbox.id)) else {}),
         }
 
     async def _admitted_create(self, spec: SandboxSpec) -> Sandbox:

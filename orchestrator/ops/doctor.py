@@ -81,7 +81,7 @@ class _Walk:
         settings = config.sandbox
         self._backend, self._config, self._settings = backend, config, settings
         self._egress = _place(urlsplit(egress if "://" in egress else f"https://{egress}"))
-        self._urls = [urlsplit(address) for address in getattr(backend, "addresses", ())]
+        self._urls = [urlsplit(address) for address in backend.addresses]
         self._tags = {"app": settings.app, "run": f"doctor{secrets.token_hex(5)}"}
         self._sandbox: Sandbox | None = None
         self.diagnosis = Diagnosis(backend.name)

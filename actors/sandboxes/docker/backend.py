@@ -73,6 +73,7 @@ class Docker(HostedBackend):
         self.addresses = tuple(host.url for host in self._hosts)
         self._balancer = Balancer(len(self._hosts), settings.docker.cooldown, time.monotonic)
         self._host_of: dict[str, int] = {}
+        self._unlisted: dict[str, str] = {}
         self._creating = [0] * len(self._hosts)
         self._counting, self._counted = asyncio.Lock(), float("-inf")
 
@@ -80,8 +81,10 @@ class Docker(HostedBackend):
         gone = isinstance(error, DockerError) and error.status == 404
         return SandboxGoneError() if gone else ServiceError(one_line(error))
 
+    def unlisted(self) -> dict[str, str]:
+        return self._unlisted
+
     def host_of(self, sandbox_id: str) -> str | None:
-        """For the journal. None for a local engine, whose host is the worker's."""
         address = self.addresses[self._host_of[sandbox_id]] if sandbox_id in self._host_of else None
         return None if len(self.addresses) == 1 and self.addresses[0].startswith("unix://") else address
 
@@ -172,15 +175,15 @@ class Docker(HostedBackend):
         """One host that is down must not keep the others from being swept."""
         answers = await self._ask_all(list(range(len(self._hosts))), tags)
         found: dict[str, Tags] = {}
-        self.unlisted = {}
+        self._unlisted = {}
         for host, answer in answers.items():
             if isinstance(answer, Exception):
-                self.unlisted[self.addresses[host]] = one_line(answer)
+                self._unlisted[self.addresses[host]] = one_line(answer)
             else:
                 found |= answer
                 self._host_of |= dict.fromkeys(answer, host)
-        if len(self.unlisted) == len(answers):
-            raise ServiceError("; ".join(f"{address}: {why}" for address, why in self.unlisted.items()))
+        if len(self._unlisted) == len(answers):
+            raise ServiceError("; ".join(f"{address}: {why}" for address, why in self._unlisted.items()))
         return found
 
     async def _destroy(self, sandbox_id: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Coroutine, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from actors.sandboxes.hosted import container
 from actors.sandboxes.hosted.link import Layout, Link
 from actors.sandboxes.hosted.sandbox import HostedSandbox
 from actors.sandboxes.images import Pull, pull_for
-from actors.sandboxes.protocol import SandboxSpec, Tags
+from actors.sandboxes.protocol import Backend, SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
 
 T = TypeVar("T")
@@ -29,17 +29,12 @@ def one_line(error: BaseException) -> str:
     return " ".join(redact(str(error) or type(error).__name__).split())[:_MAX_MESSAGE]
 
 
-class HostedBackend(ABC):
-    name: str
+class HostedBackend(Backend):
     provides = frozenset({Need.IMAGE, Need.PRIVATE_PATHS})
     outlives_worker = True
-    addresses: tuple[str, ...] = ()
-    """The service's URLs, for `sandloop doctor`."""
 
     def __init__(self, settings: SandboxSettings) -> None:
-        self.settings = settings
-        self.unlisted: dict[str, str] = {}
-        """The error, by address, for each part of the service that the last `find` could not ask."""
+        super().__init__(settings)
         self._requests: dict[str, asyncio.Task[Any]] = {}
         self._background: set[asyncio.Task[Any]] = set()
 

@@ -16,6 +16,7 @@ from actors.sandboxes.protocol import (
     COMMAND_VARIABLES,
     MAX_DOWNLOAD,
     MAX_OUTPUT,
+    Backend,
     CommandResult,
     Grader,
     SandboxSpec,
@@ -128,14 +129,11 @@ class LocalSandbox(ABC):
         await asyncio.shield(self._destroying)
 
 
-class LocalBackend(ABC):
-    name: str
-    outlives_worker = False
-
+class LocalBackend(Backend):
     def __init__(self, settings: SandboxSettings) -> None:
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise OSError("local sandboxes need Linux with /proc/PID/task/PID/children")
-        self.settings = settings
+        super().__init__(settings)
         self.python = find_interpreter(settings.python)
         if missing := [path for path in settings.share if not os.path.exists(path)]:
             raise BadInputError(f"sandbox.share: {missing[0]}: no such file or folder.")
@@ -167,6 +165,3 @@ class LocalBackend(ABC):
 
     async def destroy(self, sandbox_id: str) -> None:
         await asyncio.to_thread(kill_with_children, sandbox_id)
-
-    async def close(self) -> None:  # noqa: B027
-        """It holds nothing but its sandboxes."""
