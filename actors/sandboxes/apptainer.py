@@ -13,8 +13,6 @@ import re
 import shlex
 import shutil
 import signal
-import tempfile
-import uuid
 from pathlib import Path
 
 from actors.errors import BadInputError, CreateFailedError, ServiceError, TaskBrokenError
@@ -25,7 +23,7 @@ from actors.sandboxes.hosted.node_lock import node_lock
 from actors.sandboxes.hosted.single_flight import SingleFlight
 from actors.sandboxes.images import Pull, says_no_such_image
 from actors.sandboxes.local.confined import remove_folder
-from actors.sandboxes.local.labels import ask_to_end, find_labelled, label_for
+from actors.sandboxes.local.labels import ask_to_end, find_labelled, folder_of, label_for, new_id
 from actors.sandboxes.protocol import SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
 
@@ -44,10 +42,6 @@ while left=$(({lifetime} - SECONDS)); ((left > 0)); do
   read -r -t "$left" || break
 done
 """
-
-
-def _folder_of(sandbox_id: str) -> Path:
-    return Path(tempfile.gettempdir(), f"sandloop-{sandbox_id}")
 
 
 class Apptainer(HostedBackend):
@@ -108,7 +102,7 @@ class Apptainer(HostedBackend):
         return await process.wait(), said.decode(errors="replace")
 
     def _watcher(self, sandbox_id: str, image: Path, spec: SandboxSpec) -> str:
-        settings, folder, instance = self.settings, _folder_of(sandbox_id), f"sandloop-{sandbox_id}"
+        settings, folder, instance = self.settings, folder_of(sandbox_id), f"sandloop-{sandbox_id}"
         start = [self.program, "--quiet", "instance", "start", "--containall", "--no-home", "--userns"]
         start += [
             "--no-mount",
@@ -132,7 +126,7 @@ class Apptainer(HostedBackend):
         )
 
     async def _launch(self, image: Path, spec: SandboxSpec) -> Link:
-        sandbox_id, pipe = uuid.uuid4().hex[:16], asyncio.subprocess.PIPE
+        sandbox_id, pipe = new_id(), asyncio.subprocess.PIPE
         label = label_for(self.name, sandbox_id, spec.tags)
         watcher = await asyncio.create_subprocess_exec(
             *("bash", "--norc", "-c", self._watcher(sandbox_id, image, spec), label),
@@ -168,9 +162,9 @@ class Apptainer(HostedBackend):
             self._watchers.pop(sandbox_id, None)
         else:
             await asyncio.to_thread(ask_to_end, sandbox_id)
-        if _folder_of(sandbox_id).exists():  # Its watcher was killed.
+        if folder_of(sandbox_id).exists():  # Its watcher was killed.
             await self.call(["instance", "stop", "--force", f"sandloop-{sandbox_id}"])
-            await asyncio.to_thread(remove_folder, str(_folder_of(sandbox_id)))
+            await asyncio.to_thread(remove_folder, str(folder_of(sandbox_id)))
 
     async def close(self) -> None:
         await self._builds.close()

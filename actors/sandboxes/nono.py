@@ -7,7 +7,6 @@ import os
 import secrets
 import socket
 import sys
-import tempfile
 from pathlib import Path
 
 import psutil
@@ -18,6 +17,7 @@ from actors.sandboxes.local.base import ETC_FILES, NOBODY, LocalBackend, LocalSa
 from actors.sandboxes.local.channel import Channel, GraderChannel
 from actors.sandboxes.local.confined import remove_folder
 from actors.sandboxes.local.interpreter import SYSTEM_FOLDERS, open_to_all
+from actors.sandboxes.local.labels import folder_of
 from actors.sandboxes.local.process import Process
 from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
@@ -29,10 +29,6 @@ _START = (
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 # Far above any account, and wide enough that two sandboxes are unlikely ever to share an id.
 _SPARE_UIDS = range(0x7000_0000, 0x7F00_0000)
-
-
-def _folder_of(sandbox_id: str) -> Path:
-    return Path(tempfile.gettempdir(), f"sandloop-{sandbox_id}").resolve()
 
 
 def _clean_up_after_supervisor(folder: Path) -> None:
@@ -59,7 +55,7 @@ class Nono(LocalBackend):
 
     async def destroy(self, sandbox_id: str) -> None:
         await super().destroy(sandbox_id)
-        await asyncio.to_thread(remove_folder, str(_folder_of(sandbox_id)))
+        await asyncio.to_thread(remove_folder, str(folder_of(sandbox_id)))
 
 
 class _NonoSandbox(LocalSandbox):
@@ -67,7 +63,7 @@ class _NonoSandbox(LocalSandbox):
 
     def __init__(self, backend: Nono, spec: SandboxSpec) -> None:
         super().__init__(backend, spec)
-        self._folder = _folder_of(self.id)
+        self._folder = folder_of(self.id)
         self._supervisors: list[Process] = []
         self._uid = next(filter(can_become, (secrets.choice(_SPARE_UIDS), NOBODY)), None)
 

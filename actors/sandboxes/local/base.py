@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from actors.errors import BadInputError, CreateFailedError, SandboxLostError
 from actors.records import File
 from actors.sandboxes.local.channel import Channel, GraderChannel
 from actors.sandboxes.local.interpreter import find_interpreter, outside_the_system
-from actors.sandboxes.local.labels import find_labelled, kill_with_children, label_for
+from actors.sandboxes.local.labels import find_labelled, kill_with_children, label_for, new_id
 from actors.sandboxes.protocol import (
     COMMAND_VARIABLES,
     MAX_DOWNLOAD,
@@ -48,7 +47,7 @@ class LocalSandbox(ABC):
     _agent: Channel
 
     def __init__(self, backend: "LocalBackend", spec: SandboxSpec) -> None:
-        self.id = uuid.uuid4().hex[:16]
+        self.id = new_id()
         self._backend, self._spec = backend, spec
         self._online = bool(backend.settings.network) and not spec.offline
         self._grader: GraderChannel | None = None

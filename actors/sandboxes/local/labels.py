@@ -2,40 +2,58 @@
 
 import contextlib
 import json
+import re
+import secrets
 import signal
+import tempfile
 import time
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
 
 import psutil
 
 from actors.sandboxes.protocol import Tags
 
 _LABEL = "sandloop-sandbox="
+_ID = re.compile("[0-9a-f]{16}")
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def folder_of(sandbox_id: str) -> Path:
+    return Path(tempfile.gettempdir()).resolve() / f"sandloop-{sandbox_id}"
 
 
 def label_for(backend: str, sandbox_id: str, tags: Tags) -> str:
     return _LABEL + json.dumps({"backend": backend, "id": sandbox_id, "tags": dict(tags)})
 
 
-def _labelled() -> Iterator[tuple[psutil.Process, dict[str, Any]]]:
+def _labelled() -> Iterator[tuple[psutil.Process, str, str, Tags]]:
+    """Any process can carry something like a label, an agent's too."""
     for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, ValueError):
+        with contextlib.suppress(psutil.Error, ValueError, RecursionError):
             process = psutil.Process(pid)
             if (arguments := process.cmdline()) and arguments[-1].startswith(_LABEL):
-                yield process, json.loads(arguments[-1].removeprefix(_LABEL))
+                match json.loads(arguments[-1].removeprefix(_LABEL)):
+                    case {"backend": str(backend), "id": str(found), "tags": dict(tags)} if _ID.fullmatch(found):
+                        yield process, backend, found, tags
+
+
+def _processes_of(sandbox_id: str) -> list[psutil.Process]:
+    return [process for process, _, found, _ in _labelled() if found == sandbox_id]
 
 
 def find_labelled(backend: str) -> dict[str, Tags]:
-    return {label["id"]: label["tags"] for _, label in _labelled() if label.get("backend") == backend}
+    return {sandbox_id: tags for _, name, sandbox_id, tags in _labelled() if name == backend}
 
 
 def kill_with_children(sandbox_id: str) -> None:
     doomed = []
-    for process, label in _labelled():
-        if label["id"] == sandbox_id:
-            with contextlib.suppress(psutil.Error):
-                doomed += [process, *process.children(recursive=True)]
+    for process in _processes_of(sandbox_id):
+        with contextlib.suppress(psutil.Error):
+            doomed += [process, *process.children(recursive=True)]
     for process in doomed:
         with contextlib.suppress(psutil.Error):
             process.kill()
@@ -44,7 +62,7 @@ def kill_with_children(sandbox_id: str) -> None:
 def ask_to_end(sandbox_id: str, patience: float = 30) -> None:
     """For a process that cleans up after itself. It is woken too, in case it was stopped."""
     deadline = time.monotonic() + patience
-    for process in [process for process, label in _labelled() if label["id"] == sandbox_id][:1]:
+    for process in _processes_of(sandbox_id)[:1]:
         with contextlib.suppress(psutil.Error):
             process.terminate()
             process.send_signal(signal.SIGCONT)

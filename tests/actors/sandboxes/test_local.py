@@ -1,6 +1,7 @@
 """What local sandboxes keep from the agent, and hold it to."""
 
 import asyncio
+import json
 import os
 import socket
 import subprocess
@@ -155,6 +156,17 @@ async def test_a_sandbox_dies_with_its_owner(backend_name):
         folder = Path(owner.stdout.readline().strip())
     await eventually(lambda: not running(sleep) and not processes_of_sandboxes(mark))
     assert backend_name == "bubblewrap" or not folder.parent.exists()
+
+
+@only_bubblewrap
+async def test_a_command_line_that_only_looks_like_a_label_is_not_listed(backend, create):
+    sandbox, sleep = await create(SandboxSpec(tags := {"run": uuid.uuid4().hex})), unique_sleep()
+    label = {"backend": "bubblewrap", "id": "0" * 16, "tags": tags}
+    fakes = [[], {"backend": "bubblewrap"}, label | {"tags": 1}, label | {"id": "x/../y"}]
+    for fake in fakes:
+        await sandbox.run(f"bash -c '{sleep}; :' 'sandloop-sandbox={json.dumps(fake)}' &", timeout=30)
+    await eventually(lambda: len(running(sleep)) == len(fakes))
+    assert list(await backend.find(tags)) == [sandbox.id]
 
 
 def altered_machine(*mounts):
