@@ -9,6 +9,7 @@ sees nothing of the user's, so a link that the agent plants can lead the grader'
 """
 
 import asyncio
+import marshal
 import os
 import shlex
 import shutil
@@ -19,8 +20,8 @@ from actors.errors import SandboxGoneError
 from actors.records import Need
 from actors.sandboxes.local import supervisor
 from actors.sandboxes.local.base import ETC_FILES, NOBODY, LocalBackend, LocalSandbox, can_become
-from actors.sandboxes.local.channel import Channel, GraderChannel
-from actors.sandboxes.local.interpreter import SYSTEM_FOLDERS, SYSTEM_PATH, open_to_all
+from actors.sandboxes.local.channel import MARSHAL_VERSION, Channel, GraderChannel
+from actors.sandboxes.local.interpreter import SYSTEM_FOLDERS, SYSTEM_PATH, bytecode, open_to_all
 from actors.sandboxes.local.process import Process
 from actors.sandboxes.protocol import PYTEST_FILES, TESTS_DIR, VERIFIER_DIR, WORKDIR, SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
@@ -30,7 +31,15 @@ _HOME = "/agent"
 _SHARED_MEMORY = 64 << 20
 
 # The program comes over the socket, because the file may be where the sandbox's user cannot read.
-_BOOTSTRAP = "import os\nb=b''\nwhile len(b)<{0}:b+=os.read(0,{0}-len(b))or os._exit(1)\nexec(b)"
+_BOOTSTRAP = """
+import marshal, os
+def take(size, data=b""):
+    while len(data) < size: data += os.read(0, size - len(data)) or os._exit(1)
+    return data
+code, config = marshal.loads(take(int(take(8))))
+exec(marshal.loads(code))
+Supervisor(config).serve()
+"""
 
 # A socket stays in the network namespace in which it was made, so the worker can serve this one from outside.
 _LISTEN = (
@@ -44,7 +53,7 @@ _KEEPER = """
 trap exit USR1
 {{ {agent}; kill -USR1 $$; }} <&{agent_fd} {agent_fd}<&- &
 exec {agent_fd}<&-
-while read -r bootstrap || exit; [[ $bootstrap == listen ]]; do {listen} || exit; done
+while read -r order || exit; [[ $order == listen ]]; do {listen} || exit; done
 shopt -s dotglob nullglob
 for path in {candidates}; do
   name=${{path#/files}}
@@ -73,9 +82,10 @@ class Bubblewrap(LocalBackend):
     def __init__(self, settings: SandboxSettings) -> None:
         self._bwrap = os.path.realpath(_program("bwrap"))
         super().__init__(settings)
-        self.supervisor_source = Path(supervisor.__file__).read_text()
+        self.supervisor_code = bytecode(self.python.executable, supervisor.__file__)
         self._sources = {path: path for path in self.shared}
         self._as_user = self._drop_root() if can_become(NOBODY) else []
+        self._keeper_options, self._keeper_fields = self._options_of_keeper(), self._fields_of_keeper()
 
     def _drop_root(self) -> list[str]:
         """Started by root, bubblewrap would ignore the process limit and leave /proc/sys writable."""
@@ -102,42 +112,48 @@ class Bubblewrap(LocalBackend):
             mounts += ["--ro-bind", source, path]
         return mounts
 
-    def _inner(self, root: list[str], own: list[str], bootstrap: str) -> tuple[str, str]:
+    def _inner(self, root: list[str], own: list[str]) -> tuple[str, str]:
         """The command line of the agent or the grader, split where the grader's shared folders go."""
         head = [f"{_OWN}/bwrap", "--unshare-user", "--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL", *root]
         rest = self._system_mounts({path: path for path in ("/etc", f"{_OWN}/bin", *self._sources)})
         rest += ["--size", str(_SHARED_MEMORY), "--tmpfs", "/dev/shm", "--remount-ro", "/dev", *own, "--chdir", "/"]
-        rest += ["--as-pid-1", self.python.executable, "-I", "-S", "-c"]
-        return shlex.join(head), f"{shlex.join(rest)} {bootstrap}"
+        rest += ["--as-pid-1", self.python.executable, "-I", "-S", "-c", _BOOTSTRAP]
+        return shlex.join(head), shlex.join(rest)
 
-    def command_line(self, agent_fd: int, agent_program: bytes, online: bool, label: str) -> list[str]:
-        disk = ["--size", str(self.settings.disk), "--tmpfs"]
+    def _tmpfs(self, path: str) -> list[str]:
+        return ["--size", str(self.settings.disk), "--tmpfs", path]
+
+    def _fields_of_keeper(self) -> dict[str, str]:
         folders = [part for folder in (WORKDIR, _HOME, "/tmp") for part in ("--dir", folder)]
-        agent = self._inner(["--bind", "/files", "/"], folders, shlex.quote(_BOOTSTRAP.format(len(agent_program))))
+        agent = self._inner(["--bind", "/files", "/"], folders)
         private = [part for folder in (TESTS_DIR, VERIFIER_DIR) for part in ("--dir", folder)]
-        grader = self._inner([*disk, "/"], private, '"$(printf %b "$bootstrap")"')
+        grader = self._inner(self._tmpfs("/"), private)
         # The agent can rename a folder above a mount point. So the grader has its own copy of each such folder, and
         # shares the rest of what is in it one by one.
         own = {*SYSTEM_FOLDERS, "/etc", "/proc", "/dev", _OWN, TESTS_DIR, VERIFIER_DIR, *self._sources}
         above = {str(folder) for path in own for folder in Path(path).parents}
         unshared = own | above | {f"/{name}" for name in PYTEST_FILES}
-        script = _KEEPER.format(
-            agent=" ".join(agent),
-            agent_fd=agent_fd,
-            listen=shlex.join([self.python.executable, "-I", "-S", "-c", _LISTEN]),
-            candidates=" ".join(shlex.quote(f"/files{folder}".rstrip("/")) + "/*" for folder in sorted(above)),
-            private="|".join(map(shlex.quote, sorted(unshared))),
-            grader_mounts=grader[0],
-            grader_rest=grader[1],
-        )
-        keeper = [self._bwrap, "--unshare-all", "--unshare-user", *(["--share-net"] if online else [])]
-        keeper += ["--uid", "0", "--gid", "0", "--cap-add", "CAP_SETFCAP", "--hostname", "sandbox", "--die-with-parent"]
+        return {
+            "agent": " ".join(agent),
+            "listen": shlex.join([self.python.executable, "-I", "-S", "-c", _LISTEN]),
+            "candidates": " ".join(shlex.quote(f"/files{folder}".rstrip("/")) + "/*" for folder in sorted(above)),
+            "private": "|".join(map(shlex.quote, sorted(unshared))),
+            "grader_mounts": grader[0],
+            "grader_rest": grader[1],
+        }
+
+    def _options_of_keeper(self) -> list[str]:
+        keeper = ["--uid", "0", "--gid", "0", "--cap-add", "CAP_SETFCAP", "--hostname", "sandbox", "--die-with-parent"]
         keeper += self._system_mounts({**self._sources, f"{_OWN}/bwrap": self._bwrap})
         keeper += [part for path in filter(os.path.exists, ETC_FILES) for part in ("--ro-bind", path, path)]
         for name in ("python", "python3"):
             keeper += ["--symlink", self.python.executable, f"{_OWN}/bin/{name}"]
-        keeper += [*disk, "/files", "--dir", "/tmp", "--setenv", "PATH", SYSTEM_PATH, "--as-pid-1"]
-        return [*self._as_user, *keeper, "bash", "--norc", "-c", script, label]
+        return [*keeper, *self._tmpfs("/files"), "--dir", "/tmp", "--setenv", "PATH", SYSTEM_PATH, "--as-pid-1"]
+
+    def command_line(self, agent_fd: int, online: bool, label: str) -> list[str]:
+        namespaces = ["--unshare-all", "--unshare-user", *(["--share-net"] if online else [])]
+        script = _KEEPER.format(agent_fd=agent_fd, **self._keeper_fields)
+        return [*self._as_user, self._bwrap, *namespaces, *self._keeper_options, "bash", "--norc", "-c", script, label]
 
 
 class _BubblewrapSandbox(LocalSandbox):
@@ -149,14 +165,14 @@ class _BubblewrapSandbox(LocalSandbox):
         config = self._supervisor_config(WORKDIR, f"{_OWN}/bin", {"HOME": _HOME}, grader)
         # Counted for each user namespace, so sandboxes do not share it.
         config["rlimits"]["RLIMIT_NPROC"] = self._backend.settings.processes
-        return f"{self._backend.supervisor_source}\nSupervisor({config!r}).serve()".encode()
+        program = marshal.dumps((self._backend.supervisor_code, config), MARSHAL_VERSION)
+        return b"%8d%s" % (len(program), program)
 
     async def start(self) -> None:
-        program = self._program(grader=False)
         (agent, agent_end), (self._grader_socket, grader_end) = socket.socketpair(), socket.socketpair()
         with agent_end, grader_end:
-            self._agent = await Channel.open(agent, program)
-            argv = self._backend.command_line(agent_end.fileno(), program, self._online, self._label)
+            self._agent = await Channel.open(agent, self._program(grader=False))
+            argv = self._backend.command_line(agent_end.fileno(), self._online, self._label)
             self._keeper = Process(argv, stdin=grader_end.fileno(), pass_fds=[agent_end.fileno()])
 
     async def listen(self) -> socket.socket:
@@ -180,9 +196,7 @@ class _BubblewrapSandbox(LocalSandbox):
 
     async def _start_grader(self) -> GraderChannel:
         assert self._grader_socket is not None
-        program = self._program(grader=True)
-        go = _BOOTSTRAP.format(len(program)).replace("\n", "\\n") + "\n"
-        grader = await GraderChannel.open(self._grader_socket, go.encode() + program)
+        grader = await GraderChannel.open(self._grader_socket, b"grade\n" + self._program(grader=True))
         return grader.beside(self._agent, TESTS_DIR, VERIFIER_DIR)
 
     def errors(self) -> str:

@@ -25,7 +25,7 @@ _LAST_WORDS: dict[int, tuple[type[EpisodeError], str]] = {
     supervisor.HOST_DISK_FULL: (HostDiskFullError, "the disk that holds the sandboxes is full"),
 }
 _GONE = (SandboxGoneError, "")
-_MARSHAL_VERSION = 4  # Every Python 3 that a sandbox may have reads it.
+MARSHAL_VERSION = 4  # Every Python 3 that a sandbox may have reads it.
 
 
 class Channel(asyncio.Protocol):
@@ -71,7 +71,7 @@ class Channel(asyncio.Protocol):
         if self._end:
             raise self._end[0](self._end[1])
         request_id = next(self._ids)
-        body = marshal.dumps({"id": request_id, "op": op, **fields}, _MARSHAL_VERSION)
+        body = marshal.dumps({"id": request_id, "op": op, **fields}, MARSHAL_VERSION)
         reply: asyncio.Future[CommandResult] = asyncio.get_running_loop().create_future()
         self._waiting[request_id] = reply
         try:

@@ -1,5 +1,6 @@
 """Finds the Python that local sandboxes run, and the least of the machine that it needs."""
 
+import functools
 import json
 import os
 import stat
@@ -18,6 +19,7 @@ _DESCRIBE = (
     "print(json.dumps([os.path.realpath(sys._base_executable), os.path.realpath(sys.base_prefix),"
     " sys.prefix if sys.prefix != sys.base_prefix else None]))"
 )
+_COMPILE = "import marshal, sys; marshal.dump(compile(sys.stdin.buffer.read(), sys.argv[1], 'exec'), sys.stdout.buffer)"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ def find_interpreter(chosen: str | None) -> Interpreter:
         return _describe(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
 
 
+@functools.cache
 def _describe(python: str) -> Interpreter:
     answer = subprocess.run([python, "-I", "-c", _DESCRIBE], capture_output=True, check=True, timeout=60)
     executable, prefix, venv = json.loads(answer.stdout)
@@ -63,6 +66,17 @@ def _describe(python: str) -> Interpreter:
                 wanted.append(str(link))
         wanted.append(venv)
     return Interpreter(executable, venv, outside_the_system(wanted))
+
+
+@functools.cache
+def bytecode(python: str, path: str) -> bytes:
+    """A module as that interpreter marshals it. Compiling in each sandbox would be a tenth of a create."""
+    command = [python, "-I", "-S", "-c", _COMPILE, os.path.basename(path)]
+    try:
+        done = subprocess.run(command, input=Path(path).read_bytes(), capture_output=True, check=True, timeout=60)
+    except subprocess.SubprocessError as error:
+        raise OSError(f"{python} cannot compile {path}") from error
+    return done.stdout
 
 
 def outside_the_system(paths: list[str]) -> tuple[str, ...]:
