@@ -68,7 +68,7 @@ class Aio(HostedBackend):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         return httpx.AsyncClient(verify=self._tls, headers=headers, timeout=self.settings.lifetime)
 
-    def _classify(self, error: Exception) -> EpisodeError:
+    def classify(self, error: Exception) -> EpisodeError:
         if not isinstance(error, ApiError):
             return ServiceError(one_line(error))
         if error.status_code in (401, 403):
@@ -80,7 +80,7 @@ class Aio(HostedBackend):
         root = self.settings.aio.folder.removeprefix("~/")
         return f"folder={'' if root.startswith('/') else '$HOME/'}{scripts.quote(root)}/{sandbox_id}\n"
 
-    async def _start(self, spec: SandboxSpec) -> Link:
+    async def start(self, spec: SandboxSpec) -> Link:
         sandbox_id = secrets.token_hex(7)
         keeper = scripts.keeper(self.settings.lease, self.settings.lifetime)
         script = _START.format(
@@ -88,7 +88,7 @@ class Aio(HostedBackend):
             tags=base64.b64encode(json.dumps(dict(spec.tags)).encode()).decode(),
             watcher=scripts.quote(f"cd /\n{keeper}{_stop_processes(sandbox_id)}{_REMOVE}"),
         )
-        printed = await self._commit(spec, self._control.execute((self.at(sandbox_id) + script).encode()))
+        printed = await self.commit(spec, self._control.execute((self.at(sandbox_id) + script).encode()))
         if "<folder>" not in printed:
             raise ServiceError(printed or "the rollout's folder could not be made")
         return _Link(self, sandbox_id, printed.split("<folder>")[1])
@@ -113,7 +113,7 @@ class Aio(HostedBackend):
         clear = f"rm -rf {shlex.join([tests, verifier])} && mkdir {shlex.join([tests, verifier])}"
         return Layout(agent, grader, tests, verifier, clear, _stop_processes(link.id))
 
-    async def _find(self, tags: Tags) -> dict[str, Tags]:
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
         script = 'for file in "$folder"*/tags; do IFS= read -r line <"$file"; echo "<$file $line>"; done; echo listed'
         printed = await self._control.execute((self.at("") + script).encode())
         if not printed.rstrip().endswith("listed"):
@@ -121,7 +121,7 @@ class Aio(HostedBackend):
         listed = re.findall(r"/([0-9a-f]{14})/tags ([\w+/=]+)>", printed)
         return {sandbox_id: json.loads(base64.b64decode(encoded)) for sandbox_id, encoded in listed}
 
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         script = f'{_FIND_WATCHER.format(id=sandbox_id)} 2>/dev/null && kill -KILL "$watcher"'
         script += f"{_stop_processes(sandbox_id)}{_REMOVE} 2>&1 && echo removed"
         printed = await self._control.execute((self.at(sandbox_id) + script).encode())

@@ -147,13 +147,13 @@ class Apptainer(HostedBackend):
         await watcher.wait()
         raise ServiceError(f"the instance did not start: {said.decode(errors='replace')[-500:]}")
 
-    async def _start(self, spec: SandboxSpec) -> Link:
-        return await self._commit(spec, self._launch(await self._image(spec), spec))
+    async def start(self, spec: SandboxSpec) -> Link:
+        return await self.commit(spec, self._launch(await self._image(spec), spec))
 
-    async def _find(self, tags: Tags) -> dict[str, Tags]:
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
         return await asyncio.to_thread(find_labelled, self.name)
 
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         if watcher := self._watchers.get(sandbox_id):
             with contextlib.suppress(ProcessLookupError):
                 watcher.terminate()

@@ -57,8 +57,12 @@ async def opened_backend(settings: SandboxSettings) -> AsyncIterator[Backend]:
 
 
 def _construct(name: str, settings: SandboxSettings) -> Backend:
-    backend: Backend = resolve("sandbox.backend", name, BACKENDS)(settings)
-    return backend
+    found = resolve("sandbox.backend", name, BACKENDS)
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise BadInputError(f"sandbox.backend: {name} must be a subclass of HostedBackend.")
+    if missing := found.__abstractmethods__ | ({"name"} - set(dir(found))):
+        raise BadInputError(f"sandbox.backend: {name} lacks {', '.join(sorted(missing))}.")
+    return found(settings)
 
 
 async def _try_out(backend: Backend) -> None:

@@ -55,7 +55,7 @@ class HuggingFace(HostedBackend):
         self._api, self._namespace = huggingface_hub.HfApi(), settings.huggingface.namespace
         self.addresses = (self._api.endpoint,)
 
-    def _classify(self, error: Exception) -> EpisodeError:
+    def classify(self, error: Exception) -> EpisodeError:
         status, message = _status(error), one_line(error)
         if status in (401, 402, 403):
             return CredentialsError(f"the Hub refused the token ({message}). Set HF_TOKEN to one that may run Jobs.")
@@ -63,7 +63,7 @@ class HuggingFace(HostedBackend):
             return TaskBrokenError(message)
         return (ServiceFullError if status == 429 else ServiceError)(message)
 
-    async def _start(self, spec: SandboxSpec) -> Link:
+    async def start(self, spec: SandboxSpec) -> Link:
         def create() -> huggingface_hub.Sandbox:
             return huggingface_hub.Sandbox.create(
                 self._pull(spec).name,
@@ -75,13 +75,13 @@ class HuggingFace(HostedBackend):
                 start_timeout=self.settings.create_timeout,
             )
 
-        return _Link(await self._commit(spec, _on_a_thread(create)))
+        return _Link(await self.commit(spec, _on_a_thread(create)))
 
-    async def _find(self, tags: Tags) -> dict[str, Tags]:
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
         jobs = self._api.list_jobs(status=["SCHEDULING", "RUNNING"], labels=dict(tags), namespace=self._namespace)
         return await _on_a_thread(lambda: {job.id: job.labels or {} for job in jobs if job.status.stage not in _ENDED})
 
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         def cancel() -> None:
             """Not `Sandbox.kill`, which only logs a failure."""
             try:

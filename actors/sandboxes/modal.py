@@ -46,7 +46,7 @@ class Modal(HostedBackend):
         self._without_python: set[str] = set()
         self._tags: dict[str, Tags] = {}
 
-    def _classify(self, error: Exception) -> EpisodeError:
+    def classify(self, error: Exception) -> EpisodeError:
         if isinstance(error, exception.AuthError | exception.PermissionDeniedError):
             fix = "Set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET, or run `modal token new`."
             return CredentialsError(f"Modal refused the token ({one_line(error)}). {fix}")
@@ -88,7 +88,7 @@ class Modal(HostedBackend):
         self.in_background(sandbox.destroy())
         return await super().create(spec)
 
-    async def _start(self, spec: SandboxSpec) -> Link:
+    async def start(self, spec: SandboxSpec) -> Link:
         settings, pull = self.settings, self._pull(spec)
         add_python = pull.name in self._without_python
         try:
@@ -111,14 +111,14 @@ class Modal(HostedBackend):
             memory=(memory, memory),
             block_network=not self.is_online(spec),
         )
-        link = _Link(await self._commit(spec, request))
+        link = _Link(await self.commit(spec, request))
         self._tags[link.id] = spec.tags
         prefer_own = _PREFER_OWN_PYTHON.format(added=settings.modal.add_python).encode()
         if add_python and "preferred" not in (printed := await link.execute(prefer_own)):
             raise ServiceError(f"the image's own python3 cannot be put first: {printed}")
         return link
 
-    async def _find(self, tags: Tags) -> dict[str, Tags]:
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
         app = await self._the_app()
         listed = [sandbox async for sandbox in modal.Sandbox.list.aio(app_id=app.app_id, tags=dict(tags))]
         found: dict[str, Tags] = {}
@@ -132,7 +132,7 @@ class Modal(HostedBackend):
         await asyncio.gather(*map(read_tags, listed))
         return found
 
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         self._tags.pop(sandbox_id, None)
         with contextlib.suppress(exception.NotFoundError):
             await modal.Sandbox.from_id(sandbox_id).terminate.aio()

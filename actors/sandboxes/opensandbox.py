@@ -103,7 +103,7 @@ class OpenSandbox(HostedBackend):
         self._creator = AdapterFactory(patient).create_sandbox_service()
         self._has_diagnostics = True
 
-    def _classify(self, error: Exception) -> EpisodeError:
+    def classify(self, error: Exception) -> EpisodeError:
         status, code, message = _status(error), _code(error), one_line(error)
         if status in (429, 503) or code in _FULL:
             return ServiceFullError(message)
@@ -144,7 +144,7 @@ class OpenSandbox(HostedBackend):
         )
         return created.id
 
-    async def _start(self, spec: SandboxSpec) -> Link:
+    async def start(self, spec: SandboxSpec) -> Link:
         began = time.monotonic()
         sandbox_id = await self._admitted(spec, began)
         link = _Link(self, await self._wait_until_ready(sandbox_id, began))
@@ -156,7 +156,7 @@ class OpenSandbox(HostedBackend):
     async def _admitted(self, spec: SandboxSpec, began: float) -> str:
         while True:
             try:
-                return await self._commit(spec, self._request(spec))
+                return await self.commit(spec, self._request(spec))
             except SandboxException as error:
                 if not _may_have_been_admitted(error):
                     raise
@@ -181,7 +181,7 @@ class OpenSandbox(HostedBackend):
             try:
                 listed = await self._list({"create": spec.tags["create"]})
             except SandboxException as error:
-                why = f"the server's list cannot be read either, so it may exist ({self._classify(error)})"
+                why = f"the server's list cannot be read either, so it may exist ({self.classify(error)})"
             else:
                 if found := [info for info in listed if info.status.state != "Stopping"]:
                     best, *duplicates = sorted(
@@ -197,7 +197,7 @@ class OpenSandbox(HostedBackend):
                 break
         if _status(cause) == 503 and absent_since:
             raise ServiceFullError(one_line(cause))
-        raise CreateFailedError(f"the create got no answer, and {why}: {self._classify(cause)}")
+        raise CreateFailedError(f"the create got no answer, and {why}: {self.classify(cause)}")
 
     async def _wait_until_ready(self, sandbox_id: str, began: float) -> Sandbox:
         state, renewed = "never seen by the server", began
@@ -252,15 +252,15 @@ class OpenSandbox(HostedBackend):
             more = listed.pagination.has_next_page and bool(listed.sandbox_infos)
         return list({info.id: info for info in found}.values())
 
-    async def _find(self, tags: Tags) -> dict[str, Tags]:
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
         return {info.id: info.metadata or {} for info in await self._list(tags) if info.status.state != "Stopping"}
 
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         try:
             await self.service.kill_sandbox(sandbox_id)
         except SandboxException as error:
             # A 404 from a gateway that has lost its route says nothing about the sandbox.
-            if not isinstance(self._classify(error), SandboxGoneError):
+            if not isinstance(self.classify(error), SandboxGoneError):
                 raise
 
     async def close(self) -> None:

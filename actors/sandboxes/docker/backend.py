@@ -77,7 +77,7 @@ class Docker(HostedBackend):
         self._creating = [0] * len(self._hosts)
         self._counting, self._counted = asyncio.Lock(), float("-inf")
 
-    def _classify(self, error: Exception) -> EpisodeError:
+    def classify(self, error: Exception) -> EpisodeError:
         gone = isinstance(error, DockerError) and error.status == 404
         return SandboxGoneError() if gone else ServiceError(one_line(error))
 
@@ -146,7 +146,7 @@ class Docker(HostedBackend):
             await container.start()
         return container
 
-    async def _start(self, spec: SandboxSpec) -> Link:
+    async def start(self, spec: SandboxSpec) -> Link:
         number, pull = await self._choose_host(), self._pull(spec)
         host = self._hosts[number]
         self._creating[number] += 1
@@ -154,7 +154,7 @@ class Docker(HostedBackend):
             with host.images.holding(pull):
                 # Another worker may evict the image between the pull and the create.
                 for _ in range(3):
-                    if container := await self._commit(spec, self._run_container(host, spec)):
+                    if container := await self.commit(spec, self._run_container(host, spec)):
                         self._balancer.worked(number)
                         self._host_of[container.id] = number
                         return _Link(container)
@@ -171,7 +171,7 @@ class Docker(HostedBackend):
         finally:
             self._creating[number] -= 1
 
-    async def _find(self, tags: Tags) -> dict[str, Tags]:
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
         """One host that is down must not keep the others from being swept."""
         answers = await self._ask_all(list(range(len(self._hosts))), tags)
         found: dict[str, Tags] = {}
@@ -186,7 +186,7 @@ class Docker(HostedBackend):
             raise ServiceError("; ".join(f"{address}: {why}" for address, why in self._unlisted.items()))
         return found
 
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         if (number := self._host_of.get(sandbox_id)) is not None:
             await _remove(self._hosts[number], sandbox_id)
             if self._host_of.pop(sandbox_id, None) is not None:

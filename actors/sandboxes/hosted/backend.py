@@ -30,6 +30,8 @@ def one_line(error: BaseException) -> str:
 
 
 class HostedBackend(Backend):
+    """Users subclass this too, so what `docs/sandboxes.md` says of it must keep working."""
+
     provides = frozenset({Need.IMAGE, Need.PRIVATE_PATHS})
     outlives_worker = True
 
@@ -39,17 +41,19 @@ class HostedBackend(Backend):
         self._background: set[asyncio.Task[Any]] = set()
 
     @abstractmethod
-    async def _start(self, spec: SandboxSpec) -> Link:
-        """May be cancelled anywhere, as long as the request that makes the sandbox goes through `_commit`."""
+    async def start(self, spec: SandboxSpec) -> Link:
+        """May be cancelled anywhere, as long as the request that makes the sandbox goes through `commit`."""
 
     @abstractmethod
-    async def _find(self, tags: Tags) -> dict[str, Tags]: ...
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
+        """The tags, by id, of at least the live sandboxes that carry all these."""
 
     @abstractmethod
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         """Quiet if it is already gone."""
 
-    def _classify(self, error: Exception) -> EpisodeError:
+    def classify(self, error: Exception) -> EpisodeError:
+        """An error of the SDK as one of ours."""
         return ServiceError(one_line(error))
 
     async def _lay_out(self, link: Link, spec: SandboxSpec) -> Layout:
@@ -68,7 +72,7 @@ class HostedBackend(Backend):
         try:
             yield
         except Exception as error:
-            ours = error if isinstance(error, EpisodeError) else self._classify(error)
+            ours = error if isinstance(error, EpisodeError) else self.classify(error)
             raise (type(ours) if isinstance(ours, kind) else kind)(one_line(ours)) from None
 
     def in_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
@@ -78,7 +82,7 @@ class HostedBackend(Backend):
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
 
-    async def _commit(self, spec: SandboxSpec, request: Coroutine[Any, Any, T]) -> T:
+    async def commit(self, spec: SandboxSpec, request: Coroutine[Any, Any, T]) -> T:
         """A service carries on when its caller hangs up. So the request is kept, to clean up when it has ended."""
         self._requests[spec.tags["create"]] = task = self.in_background(request)
         return await asyncio.shield(task)
@@ -88,7 +92,7 @@ class HostedBackend(Backend):
         link = None
         try:
             with self.translating():
-                link = await self._start(spec)
+                link = await self.start(spec)
                 return HostedSandbox(self, link, await self._lay_out(link, spec))
         except BaseException as error:
             # A full service has made nothing, and must not get more requests for it.
@@ -114,13 +118,13 @@ class HostedBackend(Backend):
 
     async def find(self, tags: Tags) -> dict[str, Tags]:
         with self.translating():
-            found = await self._find(tags)
+            found = await self.list_tagged(tags)
         # A server that ignored the filter must not make us destroy another run's sandboxes.
         return {name: found[name] for name in sorted(found) if tags.items() <= found[name].items()}
 
     async def destroy(self, sandbox_id: str) -> None:
         with self.translating():
-            await self._destroy(sandbox_id)
+            await self.remove(sandbox_id)
 
     async def close(self) -> None:
         if self._background:

@@ -1,4 +1,4 @@
-"""The little that a service must do for one sandbox."""
+"""The little that a service must do for one sandbox, and where in it commands run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

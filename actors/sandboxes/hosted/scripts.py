@@ -72,7 +72,8 @@ class Run:
         }
         # An image may export one of these names, and the command would then inherit its own text.
         assignments = "\n".join(f"{name}={value}" for name, value in given.items())
-        self.script = f"unset {' '.join(given)}\n{assignments}\n{_RUN}\n"
+        # The script closes its stdin, from which bash may be reading it. In braces, all of it is read first.
+        self.script = f"unset {' '.join(given)}\n{assignments}\n{{\n{_RUN}\n}}\n"
 
     def result(self, printed: str) -> CommandResult | None:
         """None unless the whole record arrived."""

@@ -1,0 +1,80 @@
+"""The manual's example of a user's own backend, on a service that runs commands in namespaces."""
+
+import re
+import sys
+import uuid
+from types import SimpleNamespace
+
+import pytest
+
+from actors.errors import BadInputError, ServiceFullError
+from actors.records import Outcome
+from actors.sandboxes.backends import open_backend, opened_backend
+from actors.sandboxes.protocol import SandboxSpec
+from actors.sandboxes.settings import SandboxSettings
+from tests.conftest import ROOT
+from tests.support.episodes import Rig
+from tests.support.services.box import Box, BoxService
+from tests.support.tasks import SUBMIT, fenced, terminal_task
+
+
+class QuotaError(Exception):
+    pass
+
+
+class Acme(BoxService):
+    full = False
+
+    async def create(self, image, labels, idle_timeout, network):
+        if self.full:
+            raise QuotaError("no room")
+        name = uuid.uuid4().hex
+        self.boxes[name] = await Box(labels).start()
+        return name
+
+    async def run(self, name, argv, stdin):
+        return (await self.boxes[name].run(argv, stdin))[1].decode()
+
+    async def list(self, labels):
+        return {name: box.tags for name, box in self.boxes.items() if box.alive}
+
+    async def delete(self, name, missing_ok):
+        await self.boxes[name].kill()
+
+
+@pytest.fixture
+async def acme(root_user, tmp_path, monkeypatch):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sandboxes.md").read_text(), re.DOTALL)
+    (tmp_path / "acme_backend.py").write_text(example)
+    monkeypatch.syspath_prepend(tmp_path)
+    service = Acme()
+    monkeypatch.setitem(sys.modules, "acme", SimpleNamespace(sandboxes=service, QuotaError=QuotaError))
+    yield service
+    sys.modules.pop("acme_backend", None)
+    await service.kill_all()
+
+
+async def test_the_manuals_backend_runs_an_episode_and_leaves_nothing(acme):
+    rig = Rig("acme_backend:Acme", [fenced("cat; cat seed > answer"), fenced(SUBMIT)])
+    episode = await rig.run(terminal_task(files={"seeds/seed": "42\n"}))
+    assert (episode.reward, episode.outcome) == (1, Outcome.SUBMITTED)
+    assert len(acme.boxes) == 1 and not acme.remains(rig.run_id)
+
+
+async def test_the_manuals_backend_tells_a_full_service_from_a_failure(acme):
+    acme.full = True
+    async with opened_backend(SandboxSettings(backend="acme_backend:Acme")) as backend:
+        with pytest.raises(ServiceFullError, match="no room"):
+            await backend.create(SandboxSpec())
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("json:dumps", "must be a subclass of HostedBackend"),
+        ("actors.sandboxes.hosted.backend:HostedBackend", "lacks list_tagged, name, remove, start"),
+    ],
+)
+async def test_a_class_that_is_no_backend_is_refused_with_what_it_lacks(name, said):
+    with pytest.raises(BadInputError, match=f"sandbox.backend: {name} {said}"):
+        await open_backend(SandboxSettings(backend=name))
