@@ -79,7 +79,7 @@ class _NonoSandbox(LocalSandbox):
         settings, shared = self._backend.settings, self._backend.shared
         links, work, home, temporary = (str(self._folder / name) for name in ("bin", "work", "home", "tmp"))
         config = self._supervisor_config(work, links, {"HOME": home, "TMPDIR": temporary}, bool(grader_folders))
-        if self._uid in _SPARE_UIDS:
+        if self._uid not in (None, NOBODY):
             config["rlimits"]["RLIMIT_NPROC"] = settings.processes  # Counted by user, so it needs an id of its own.
         config |= {
             "folder": str(self._folder),

@@ -193,6 +193,7 @@ def test_python_runs_for_root_and_ordinary_users_with_or_without_a_system_python
         prefix = [*altered_machine(*hide), "setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
     which = "python -c 'import json, sqlite3, sys; print(sys.base_prefix)'"
     commands = [f"{which} > prefix", f"#grader\ncat prefix; {which}"]
+    prefix += ["prlimit", "--cpu=10"]  # It needs under a second, whoever runs it.
     done = subprocess.run(
         [*prefix, sys.executable, "-c", OWNER, backend_name, "", *commands], capture_output=True, text=True, check=False
     )
