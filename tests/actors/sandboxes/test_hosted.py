@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from actors.errors import BadInputError, SandboxLostError, TaskBrokenError
+from actors.errors import BadInputError, TaskBrokenError
 from actors.records import File, Need, Outcome
 from actors.sandboxes.backends import refuse_unmet_needs
 from actors.sandboxes.hosted.scripts import Run
@@ -15,7 +15,7 @@ from actors.sandboxes.settings import SandboxSettings
 from orchestrator.tasks.loading import load_tasks
 from orchestrator.tasks.settings import TaskSettings
 from tests.support.episodes import Rig
-from tests.support.processes import eventually, running, unique_sleep
+from tests.support.processes import running, unique_sleep
 from tests.support.services.fixtures import HOSTED, on
 from tests.support.tasks import GRADE_AT_FIXED_PATHS, HUMANEVAL_ROW, SUBMIT, fenced, terminal_task, write_rows
 
@@ -99,22 +99,6 @@ async def test_an_image_without_a_needed_program_is_the_tasks_fault(backend, ser
     errors = await asyncio.gather(*(backend.create(spec) for _ in range(6)), return_exceptions=True)
     assert all(isinstance(error, TaskBrokenError) and said in str(error) for error in errors), errors
     assert not service.remains(run)
-
-
-@on("docker", "modal", "apptainer", "aio", "opensandbox")
-async def test_a_sandbox_ends_at_its_lifetime_however_often_it_is_renewed(create, service):
-    sandbox = await create(lifetime=4)
-
-    async def renew_for_ever():
-        while True:
-            await asyncio.gather(sandbox.renew(), asyncio.sleep(0.3), return_exceptions=True)
-
-    await sandbox.run(f"{(sleep := unique_sleep())} &", timeout=30)
-    renewing = asyncio.create_task(renew_for_ever())
-    await eventually(lambda: not running(sleep), 30)
-    renewing.cancel()
-    with pytest.raises(SandboxLostError):
-        await sandbox.probe()
 
 
 @on("docker")

@@ -89,22 +89,32 @@ def aio_service(bubblewrap, nono):
         yield server
 
 
-@pytest.fixture
-def service(request, backend_name, monkeypatch):
-    """The service of the backend under test, with its variables set."""
+@contextlib.contextmanager
+def serving(request, backend_name):
+    """A backend's service, with its variables set."""
     if backend_name not in HOSTED:
-        return Local(request.getfixturevalue(backend_name))
+        yield Local(request.getfixturevalue(backend_name))
+        return
     service = request.getfixturevalue(f"{backend_name}_service")
-    for name in ("DOCKERHUB_USERNAME", "DOCKER_PAT"):
-        monkeypatch.delenv(name, raising=False)
-    for name, value in service.env.items():
-        monkeypatch.setenv(name, value)
-    if "HF_ENDPOINT" in service.env:
-        # The SDK read the variable when this process imported it.
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", service.env["HF_ENDPOINT"])
-    if hasattr(service, "meddle"):
-        monkeypatch.setattr(service, "meddle", None)
-    return service
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("DOCKERHUB_USERNAME", "DOCKER_PAT"):
+            patch.delenv(name, raising=False)
+        for name, value in service.env.items():
+            patch.setenv(name, value)
+        if "HF_ENDPOINT" in service.env:
+            # The SDK read the variable when this process imported it.
+            patch.setattr("huggingface_hub.constants.ENDPOINT", service.env["HF_ENDPOINT"])
+        if hasattr(service, "meddle"):
+            patch.setattr(service, "meddle", None)
+        yield service
+    if backend_name in ("docker", "opensandbox"):
+        getattr(service, "podman", service).end_idle_monitors()
+
+
+@pytest.fixture
+def service(request, backend_name):
+    with serving(request, backend_name) as service:
+        yield service
 
 
 def on(*names):

@@ -40,6 +40,7 @@ network_config_dir = "{0}/cni"
 [engine]
 cgroup_manager = "cgroupfs"
 events_logger = "file"
+exit_command_delay = 86400
 runtime = "crun"
 tmp_dir = "{0}/tmp"
 """
@@ -114,14 +115,26 @@ class Podman:
     def processes(self, mark):
         return [process for one in self.containers(mark) if one["Pid"] for process in in_pid_namespace_of(one["Pid"])]
 
+    def _own_processes(self):
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.readlink(f"/proc/{pid}/ns/mnt") == self._namespace:
+                    yield psutil.Process(pid)
+
+    def end_idle_monitors(self):
+        """Each exec leaves one, which slows every look at /proc and, at `exit_command_delay`, starts a whole Podman."""
+        for process in self._own_processes():
+            with contextlib.suppress(OSError, psutil.Error):
+                children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
+                if "--exec-attach" in process.cmdline() and not children:
+                    process.kill()
+
     def close(self):
         for container in self.containers():
             self.api.delete(f"/v4.0.0/libpod/containers/{container['Id']}", params={"force": True, "timeout": 0})
         self._stop_registry()
-        # The service, and the monitors that it leaves for five minutes after each exec.
-        for process in psutil.process_iter():
-            with contextlib.suppress(OSError, psutil.Error):
-                if os.readlink(f"/proc/{process.pid}/ns/mnt") == self._namespace:
-                    process.kill()
+        for process in self._own_processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         self.process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
