@@ -1,8 +1,11 @@
 import json
+import logging
 import socket
 import ssl
 import subprocess
+import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
@@ -14,6 +17,7 @@ from actors.sandboxes.settings import SandboxSettings
 from orchestrator.config import Config
 from orchestrator.ops.doctor import doctor
 from tests.support.runs import SANDLOOP, flags
+from tests.support.saved_runs import Command
 from tests.support.services.background import serve
 from tests.support.services.fixtures import flags_of, on, settings_of
 
@@ -29,6 +33,25 @@ def sandloop(*arguments, settings=(), status=0):
     assert done.returncode == status and "Traceback" not in done.stderr, done
     assert "do-not-tell" not in done.stdout + done.stderr
     return json.loads(done.stdout) if "--json" in arguments else done.stdout + done.stderr
+
+
+@pytest.fixture
+def in_process(capfd, monkeypatch):
+    """As `sandloop`, without a start of Python and of the SDK for each call."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    log = logging.getLogger("sandloop")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+
+    def call(*arguments, settings=(), status=0):
+        command = Command(capfd)
+        # On a thread, since the command runs an event loop of its own.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(command.text, *arguments, *flags(dict(settings)), status=status).result()
+        assert "do-not-tell" not in command.stdout + command.stderr
+        return json.loads(command.stdout) if "--json" in arguments else command.stdout + command.stderr
+
+    return call
 
 
 async def first_failure(service, egress=CLOSED, **settings):
@@ -83,27 +106,27 @@ async def test_doctor_finds_the_step_that_fails(service, monkeypatch):
     assert not [one for one in service.podman.containers() if "doctor" in str(one["Labels"])]
 
 
-def test_doctor_tests_the_sandboxes_own_egress(bubblewrap):
+def test_doctor_tests_the_sandboxes_own_egress(bubblewrap, in_process):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         target = f"127.0.0.1:{listener.getsockname()[1]}"
-        said = [sandloop("doctor", "--egress", target, "--sandbox.network", on) for on in ("true", "false")]
+        said = [in_process("doctor", "--egress", target, "--sandbox.network", on) for on in ("true", "false")]
     assert f"reaches {target}" in said[0] and f"cannot reach {target}" in said[1]
 
 
 @on("opensandbox", "modal")
-async def test_the_janitor_lists_by_default_and_destroys_only_what_it_is_told_to(service, tmp_path):
+async def test_the_janitor_lists_by_default_and_destroys_only_what_it_is_told_to(service, tmp_path, in_process):
     app, first, second = (uuid.uuid4().hex for _ in range(3))
     settings = flags_of(service, modal={"app": "shared"})
     async with opened_backend(SandboxSettings(**settings_of(service, modal={"app": "shared"}))) as backend:
         owners = [(app, first), (app, first), (app, second), ("another", "theirs")]
         made = [await backend.create(SandboxSpec({"app": name, "run": run})) for name, run in owners]
-        assert len(sandloop("janitor", "--app", app, "--dry-run", "--json", settings=settings)["found"]) == 3
-        listing = sandloop("janitor", settings=settings | {"sandbox.app": app})
+        assert len(in_process("janitor", "--app", app, "--dry-run", "--json", settings=settings)["found"]) == 3
+        listing = in_process("janitor", settings=settings | {"sandbox.app": app})
         assert f"run {first}, attempt none: 2" in listing and "pass --run or --app" in listing
         (tmp_path / "run_id").write_text(first + "\n")
-        assert "Destroyed 2" in sandloop("janitor", "--run", tmp_path, settings=settings)
+        assert "Destroyed 2" in in_process("janitor", "--run", tmp_path, settings=settings)
         assert service.remains(app) == [made[2].id]
-        assert sandloop("janitor", "--app", app, "--json", settings=settings)["destroyed"] == [made[2].id]
+        assert in_process("janitor", "--app", app, "--json", settings=settings)["destroyed"] == [made[2].id]
         assert not service.remains(app) and service.remains("theirs") == [made[3].id]
         for sandbox in made:
             await sandbox.destroy()
@@ -121,5 +144,5 @@ async def test_the_janitor_lists_by_default_and_destroys_only_what_it_is_told_to
         (["doctor", "--egress", "host:port"], "host:port"),
     ],
 )
-def test_bad_input_names_its_cause(arguments, said):
-    assert said in sandloop(*arguments, status=2)
+def test_bad_input_names_its_cause(in_process, arguments, said):
+    assert said in in_process(*arguments, status=2)
