@@ -9,16 +9,29 @@ import pytest
 from aiohttp import web
 
 from tests.support.processes import eventually, kill_at_once, running, unique_sleep
-from tests.support.runs import Run
+from tests.support.runs import Run, RunFolder
 from tests.support.services.fixtures import flags_of, on
-from tests.support.tasks import SUBMIT, fenced
+from tests.support.tasks import SUBMIT, fenced, write_task_folders
 
 pytestmark = pytest.mark.slow
 SECRETS = {"DOCKERHUB_USERNAME": "hub-user", "DOCKER_PAT": "dckr_pat_do-not-tell", "WANDB_API_KEY": "do-not-tell" * 4}
 
 
+def events(run, name):
+    """An evaluation has a folder of its own."""
+    return RunFolder(next(run.dir.glob("evals/*"), run.dir)).events(name)
+
+
 def run_id(run):
-    return run.events("run_started")[-1]["run_id"]
+    return events(run, "run_started")[-1]["run_id"]
+
+
+def holding_sandboxes(folder, count, command, settings):
+    """An evaluation, which has a training run's pool and workers but needs no learner."""
+    folder.mkdir(exist_ok=True)
+    usual = {"tasks.path": write_task_folders(folder / "tasks", count=count), "pool.size": count}
+    usual |= {"engine.kind": "scripted", "engine.script": [fenced(command)], "env.command_timeout": 900}
+    return Run(folder, "eval", settings=usual | settings)
 
 
 def kill_with_all_workers(run):
@@ -53,17 +66,17 @@ def test_a_training_run_gets_true_rewards_leaks_nothing_and_tells_no_secret(tmp_
 
 
 @on("docker", "opensandbox")
-async def test_no_sandbox_outlives_its_lease_after_kill_9_of_the_driver_and_all_workers(tmp_path, scripted, service):
-    settings = scripted | flags_of(service, lease=12) | {"engine.script": [fenced(sleep := unique_sleep())]}
-    with Run(tmp_path, "train", settings=settings | {"pool.size": 4, "pool.workers": 2}) as run:
+async def test_no_sandbox_outlives_its_lease_after_kill_9_of_the_driver_and_all_workers(tmp_path, service):
+    lease, sleep = 8, unique_sleep()
+    with holding_sandboxes(tmp_path, 4, sleep, flags_of(service, lease=lease) | {"pool.workers": 2}) as run:
         await eventually(lambda: len(running(sleep)) == 4, 180)
-        await asyncio.sleep(13)
+        await asyncio.sleep(lease + 1)
         assert len(running(sleep)) == 4
         kill_with_all_workers(run)
         killed = time.monotonic()
     assert running(sleep)
     # The margin is for the engine to end four containers.
-    await eventually(lambda: not running(sleep), 12 + 3 - (time.monotonic() - killed))
+    await eventually(lambda: not running(sleep), lease + 3 - (time.monotonic() - killed))
     await eventually(lambda: not service.remains(run_id(run)))
 
 
@@ -78,7 +91,7 @@ async def test_a_run_sweeps_its_earlier_attempt_and_its_own_but_never_another_ru
         folder.mkdir(exist_ok=True)
         return Run(folder, "train", settings=common | {"engine.script": [fenced(sleep)]})
 
-    with start(theirs, sleeps[0]) as other, start(ours, sleeps[1]) as first:
+    with holding_sandboxes(theirs, 2, sleeps[0], flags_of(service)) as other, start(ours, sleeps[1]) as first:
         await eventually(lambda: len(running(sleeps[0])) == len(running(sleeps[1])) == 2, 180)
         kill_with_all_workers(first)
         left, mark = service.remains(run_id(first)), run_id(first)
@@ -93,11 +106,10 @@ async def test_a_run_sweeps_its_earlier_attempt_and_its_own_but_never_another_ru
 
 
 @on("docker")
-async def test_the_driver_sweeps_at_exit_for_a_worker_that_is_dead(tmp_path, scripted, service):
-    settings = scripted | flags_of(service) | {"engine.script": [fenced(sleep := unique_sleep())], "pool.size": 2}
-    with Run(tmp_path, "train", settings=settings) as run:
-        await eventually(lambda: len(running(sleep)) == 2 and run.events("worker_started"), 180)
-        psutil.Process(run.events("worker_started")[0]["pid"]).kill()
+async def test_the_driver_sweeps_at_exit_for_a_worker_that_is_dead(tmp_path, service):
+    with holding_sandboxes(tmp_path, 2, sleep := unique_sleep(), flags_of(service)) as run:
+        await eventually(lambda: len(running(sleep)) == 2 and events(run, "worker_started"), 180)
+        psutil.Process(events(run, "worker_started")[0]["pid"]).kill()
         run.process.terminate()
         run.finish(128 + signal.SIGTERM)
     assert not service.remains(run_id(run))

@@ -33,7 +33,7 @@ def gateway_timeout():
 
 def meddling(service, **by_kind):
     async def meddle(request, kind, forward):
-        return await (by_kind[kind](request, forward) if kind in by_kind else forward())
+        return await (by_kind[kind](request, forward) if kind in by_kind else forward(stream=True))
 
     service.meddle = meddle
 
@@ -161,11 +161,6 @@ async def test_a_create_that_the_server_gave_up_on_is_sent_again_within_our_own_
     assert (await (await create()).run("echo ready", timeout=30)).text == "ready\n"
 
 
-@pytest.mark.slow
-async def test_a_silent_command_may_outlast_the_sdks_request_timeout(sandbox):
-    assert (await sandbox.run("sleep 32; echo done", timeout=60)).text == "done\n"
-
-
 async def test_a_wrong_key_names_its_variable(open_with, monkeypatch):
     monkeypatch.setenv("OPEN_SANDBOX_API_KEY", "wrong")
     with pytest.raises(CredentialsError, match="Set OPEN_SANDBOX_API_KEY"):
@@ -268,6 +263,7 @@ async def test_a_gateway_that_fails_in_every_way_causes_no_wrong_reward_and_no_l
 
 @pytest.mark.slow
 async def test_an_outage_of_two_thirds_of_a_lease_at_the_worst_moment_loses_no_episode(service):
+    """Nor does a silent command that outlasts the SDK's request timeout of 30 s."""
     lease, renewals, outage_ends = 45, [], []
 
     async def fail_from_a_renewal_on(request, forward):
@@ -278,7 +274,8 @@ async def test_an_outage_of_two_thirds_of_a_lease_at_the_worst_moment_loses_no_e
         return reset(request) if outage_ends and time.monotonic() < outage_ends[0] else await forward()
 
     meddling(service, control=fail_from_a_renewal_on)
-    script = [fenced("sleep 10; echo x >> turns")] * 6 + [fenced(f"echo $((7 * $(wc -l < turns))) > answer; {SUBMIT}")]
+    script = [fenced(f"sleep {seconds}; echo x >> turns") for seconds in (32, 10, 10)]
+    script.append(fenced(f"echo $((14 * $(wc -l < turns))) > answer; {SUBMIT}"))
     rig = Rig("opensandbox", script, sandbox=service.settings | {"lease": lease, "probe_timeout": 5})
     async with rig.worker() as worker:
         assert [episode.reward for episode in await start(worker, 4)] == [1] * 4

@@ -108,7 +108,7 @@ class OpenSandbox:
         if kind == "create":
             self.creates.append(json.loads(body))
 
-        async def forward(body=body):
+        async def forward(stream=not self.meddle):
             try:
                 connector = await self._connector(routed[1]) if routed else None
                 url = f"http://execd{routed[2]}" if routed else self._server + request.raw_path
@@ -117,7 +117,7 @@ class OpenSandbox:
                     aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session,
                     session.request(request.method, url, data=body or None, headers=headers) as reply,
                 ):
-                    if kind == "command" and not self.meddle:
+                    if kind == "command" and stream:
                         return await _streamed(request, reply)
                     return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
             except (aiohttp.ClientError, OSError, KeyError):
