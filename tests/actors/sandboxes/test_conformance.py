@@ -30,13 +30,18 @@ def backend_name(request):
 class TestCommandsAndFiles:
     """These share a sandbox, as an episode's turns do."""
 
-    @pytest_asyncio.fixture(scope="class", loop_scope="class", params=EVERY_BACKEND)
+    @pytest.fixture(scope="class", params=EVERY_BACKEND)
     @staticmethod
-    async def sandbox(request):
+    def service(request):
         with serving(request, request.param) as service:
-            async with opened_backend(SandboxSettings(**service.settings)) as backend:
-                yield (sandbox := await backend.create(SandboxSpec()))
-                await sandbox.destroy()
+            yield service
+
+    @pytest_asyncio.fixture(scope="class", loop_scope="class")
+    @staticmethod
+    async def sandbox(service):
+        async with opened_backend(SandboxSettings(**service.settings)) as backend:
+            yield (sandbox := await backend.create(SandboxSpec()))
+            await sandbox.destroy()
 
     async def test_output_is_byte_exact_and_the_streams_stay_apart(self, sandbox):
         await sandbox.upload({"bytes": File(EVERY_BYTE)})
@@ -216,8 +221,14 @@ async def test_none_of_the_workers_variables_reach_a_sandbox(create, monkeypatch
     assert "PATH=" in seen and "do-not-tell" not in seen
 
 
-async def on_all_at_once(request, names, check, **settings):
-    """For checks that mostly wait. They start when every service is up, since starting one blocks the loop."""
+@pytest.fixture
+def services(request, names):
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(serving(request, name)) for name in names}
+
+
+async def on_all_at_once(services, check, **settings):
+    """For checks that mostly wait. They start when every backend is open, since importing an SDK blocks the loop."""
 
     async def one(service, backend):
         sandbox = await backend.create(SandboxSpec())
@@ -227,17 +238,16 @@ async def on_all_at_once(request, names, check, **settings):
             await sandbox.destroy()
 
     async with contextlib.AsyncExitStack() as stack:
-        services = [stack.enter_context(serving(request, name)) for name in names]
         backends = [
             await stack.enter_async_context(opened_backend(SandboxSettings(**settings_of(service, **settings))))
-            for service in services
+            for service in services.values()
         ]
-        errors = await asyncio.gather(*map(one, services, backends), return_exceptions=True)
-    assert dict(zip(names, errors, strict=True)) == dict.fromkeys(names)
+        errors = await asyncio.gather(*map(one, services.values(), backends), return_exceptions=True)
+    assert dict(zip(services, errors, strict=True)) == dict.fromkeys(services)
 
 
-@pytest.mark.parametrize(("names", "lease"), [(list(LOCAL_BACKENDS), 2), (HOSTED, 5)], ids=["local", "hosted"])
-async def test_a_sandbox_lives_while_it_is_renewed_and_no_longer(request, names, lease):
+@pytest.mark.parametrize(("names", "lease"), [(LOCAL_BACKENDS, 2), (HOSTED, 5)], ids=["local", "hosted"])
+async def test_a_sandbox_lives_while_it_is_renewed_and_no_longer(services, lease):
     async def check(sandbox, service):
         until = time.monotonic() + lease + 1
         while time.monotonic() < until:
@@ -250,10 +260,11 @@ async def test_a_sandbox_lives_while_it_is_renewed_and_no_longer(request, names,
         with pytest.raises(SandboxLostError):
             await sandbox.probe()
 
-    await on_all_at_once(request, names, check, lease=lease)
+    await on_all_at_once(services, check, lease=lease)
 
 
-async def test_a_sandbox_that_outlives_its_worker_ends_at_its_lifetime_however_often_it_is_renewed(request):
+@pytest.mark.parametrize("names", [[name for name in HOSTED if name != "huggingface"]], ids=["hosted"])
+async def test_a_sandbox_ends_at_its_lifetime_however_often_it_is_renewed(services):
     async def check(sandbox, service):
         await sandbox.run(f"{(sleep := unique_sleep())} &", timeout=30)
         await eventually(lambda: running(sleep))
@@ -263,4 +274,4 @@ async def test_a_sandbox_that_outlives_its_worker_ends_at_its_lifetime_however_o
         with pytest.raises(SandboxLostError):
             await sandbox.probe()
 
-    await on_all_at_once(request, [name for name in HOSTED if name != "huggingface"], check, lifetime=7)
+    await on_all_at_once(services, check, lifetime=7)
