@@ -9,7 +9,7 @@ import uuid
 import pytest
 import pytest_asyncio
 
-from actors.errors import SandboxGoneError, SandboxLostError
+from actors.errors import SandboxGoneError, SandboxLostError, ServiceError
 from actors.records import File
 from actors.sandboxes.backends import opened_backend
 from actors.sandboxes.protocol import SandboxSpec
@@ -235,7 +235,8 @@ async def on_all_at_once(services, check, **settings):
         try:
             await check(sandbox, service)
         finally:
-            await sandbox.destroy()
+            with contextlib.suppress(ServiceError):  # Podman refuses while a container is ending by itself.
+                await sandbox.destroy()
 
     async with contextlib.AsyncExitStack() as stack:
         backends = [
