@@ -112,9 +112,15 @@ class HostedBackend(Backend):
         while not ended:
             await asyncio.wait([request], timeout=(pause := 2 * pause))
             ended = request.done()
-            # What this misses, the worker's next look for strays finds.
+            await self._destroy_tagged({"create": spec.tags["create"]})
+
+    async def _destroy_tagged(self, tags: Tags) -> None:
+        """A busy engine fails a call now and then. What this misses, the worker's next look for strays finds."""
+        for pause in (0, 0.2, 1):
+            await asyncio.sleep(pause)
             with contextlib.suppress(EpisodeError):
-                await asyncio.gather(*map(self.destroy, await self.find({"create": spec.tags["create"]})))
+                await asyncio.gather(*map(self.destroy, await self.find(tags)))
+                return
 
     async def find(self, tags: Tags) -> dict[str, Tags]:
         with self.translating():

@@ -4,10 +4,11 @@ import re
 import sys
 import uuid
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
-from actors.errors import BadInputError, ServiceFullError
+from actors.errors import BadInputError, CreateFailedError, ServiceFullError
 from actors.records import Outcome
 from actors.sandboxes.backends import open_backend, opened_backend
 from actors.sandboxes.protocol import SandboxSpec
@@ -66,6 +67,18 @@ async def test_the_manuals_backend_tells_a_full_service_from_a_failure(acme):
     async with opened_backend(SandboxSettings(backend="acme_backend:Acme")) as backend:
         with pytest.raises(ServiceFullError, match="no room"):
             await backend.create(SandboxSpec())
+
+
+async def test_a_failed_create_is_cleaned_up_even_if_the_first_list_fails(acme):
+    async def fail_once(labels):
+        del acme.list
+        raise OSError("busy")
+
+    acme.list, acme.run = fail_once, AsyncMock(side_effect=OSError("reset"))
+    async with opened_backend(SandboxSettings(backend="acme_backend:Acme")) as backend:
+        with pytest.raises(CreateFailedError, match="reset"):
+            await backend.create(SandboxSpec({"run": "ours"}))
+    assert len(acme.boxes) == 1 and not acme.remains("ours")
 
 
 @pytest.mark.parametrize(
