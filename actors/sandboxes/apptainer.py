@@ -13,8 +13,6 @@ import re
 import shlex
 import shutil
 import signal
-import tempfile
-import uuid
 from pathlib import Path
 
 from actors.errors import BadInputError, CreateFailedError, ServiceError, TaskBrokenError
@@ -22,9 +20,10 @@ from actors.sandboxes.hosted import scripts
 from actors.sandboxes.hosted.backend import HostedBackend
 from actors.sandboxes.hosted.link import Link
 from actors.sandboxes.hosted.node_lock import node_lock
+from actors.sandboxes.hosted.single_flight import SingleFlight
 from actors.sandboxes.images import Pull, says_no_such_image
 from actors.sandboxes.local.confined import remove_folder
-from actors.sandboxes.local.labels import ask_to_end, find_labelled, label_for
+from actors.sandboxes.local.labels import ask_to_end, find_labelled, folder_of, label_for, new_id
 from actors.sandboxes.protocol import SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
 
@@ -45,13 +44,8 @@ done
 """
 
 
-def _folder_of(sandbox_id: str) -> Path:
-    return Path(tempfile.gettempdir(), f"sandloop-{sandbox_id}")
-
-
 class Apptainer(HostedBackend):
     name = "apptainer"
-    online_by_default = False
 
     def __init__(self, settings: SandboxSettings) -> None:
         super().__init__(settings)
@@ -64,33 +58,29 @@ class Apptainer(HostedBackend):
         self.env = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
         self._cache = Path(settings.apptainer.cache).expanduser().absolute()
         self._watchers: dict[str, asyncio.subprocess.Process] = {}
-        self._builds: dict[str, asyncio.Task[Path]] = {}
+        self._builds = SingleFlight[Path]()
 
     async def _build(self, pull: Pull) -> Path:
         name = re.sub(r"\W+", "-", pull.name)[-80:] + "-" + hashlib.sha256(pull.name.encode()).hexdigest()[:12]
         image, partial = self._cache / name, self._cache / f"{name}.partial"
-        try:
-            async with node_lock(self._cache / f"{name}.lock"):
-                if not image.exists():
-                    names = ("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD")
-                    env = {**os.environ, **dict(zip(names, pull.credentials or (), strict=False))}
-                    argv = ["build", "--force", "--fix-perms", "--sandbox", str(partial), f"docker://{pull.name}"]
-                    status, said = await self.call(argv, env=env)
-                    if status:
-                        kind = TaskBrokenError if says_no_such_image(said) else CreateFailedError
-                        raise kind(f"cannot pull {pull.name}: {said[-500:]}")
-                    partial.rename(image)
-            return image
-        finally:
-            del self._builds[pull.name]
+        async with node_lock(self._cache / f"{name}.lock"):
+            if not image.exists():
+                names = ("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD")
+                env = {**os.environ, **dict(zip(names, pull.credentials or (), strict=False))}
+                argv = ["build", "--force", "--fix-perms", "--sandbox", str(partial), f"docker://{pull.name}"]
+                status, said = await self.call(argv, env=env)
+                if status:
+                    kind = TaskBrokenError if says_no_such_image(said) else CreateFailedError
+                    raise kind(f"cannot pull {pull.name}: {said[-500:]}")
+                partial.rename(image)
+        return image
 
     async def _image(self, spec: SandboxSpec) -> Path:
         # Only the user may name a path. A task that could would see any folder of this machine.
         if spec.image is None and self.settings.image.startswith(("/", ".", "~")):
             return Path(self.settings.image).expanduser().absolute()
-        if (pull := self._pull(spec)).name not in self._builds:
-            self._builds[pull.name] = self.in_background(self._build(pull))
-        return await asyncio.shield(self._builds[pull.name])
+        pull = self._pull(spec)
+        return await self._builds.run(pull.name, lambda: self._build(pull))
 
     async def call(self, argv: list[str], stdin: bytes = b"", env: dict[str, str] | None = None) -> tuple[int, str]:
         pipe = asyncio.subprocess.PIPE
@@ -112,7 +102,7 @@ class Apptainer(HostedBackend):
         return await process.wait(), said.decode(errors="replace")
 
     def _watcher(self, sandbox_id: str, image: Path, spec: SandboxSpec) -> str:
-        settings, folder, instance = self.settings, _folder_of(sandbox_id), f"sandloop-{sandbox_id}"
+        settings, folder, instance = self.settings, folder_of(sandbox_id), f"sandloop-{sandbox_id}"
         start = [self.program, "--quiet", "instance", "start", "--containall", "--no-home", "--userns"]
         start += [
             "--no-mount",
@@ -136,7 +126,7 @@ class Apptainer(HostedBackend):
         )
 
     async def _launch(self, image: Path, spec: SandboxSpec) -> Link:
-        sandbox_id, pipe = uuid.uuid4().hex[:16], asyncio.subprocess.PIPE
+        sandbox_id, pipe = new_id(), asyncio.subprocess.PIPE
         label = label_for(self.name, sandbox_id, spec.tags)
         watcher = await asyncio.create_subprocess_exec(
             *("bash", "--norc", "-c", self._watcher(sandbox_id, image, spec), label),
@@ -157,13 +147,13 @@ class Apptainer(HostedBackend):
         await watcher.wait()
         raise ServiceError(f"the instance did not start: {said.decode(errors='replace')[-500:]}")
 
-    async def _start(self, spec: SandboxSpec) -> Link:
-        return await self._commit(spec, self._launch(await self._image(spec), spec))
+    async def start(self, spec: SandboxSpec) -> Link:
+        return await self.commit(spec, self._launch(await self._image(spec), spec))
 
-    async def _find(self, tags: Tags) -> dict[str, Tags]:
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
         return await asyncio.to_thread(find_labelled, self.name)
 
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         if watcher := self._watchers.get(sandbox_id):
             with contextlib.suppress(ProcessLookupError):
                 watcher.terminate()
@@ -172,9 +162,13 @@ class Apptainer(HostedBackend):
             self._watchers.pop(sandbox_id, None)
         else:
             await asyncio.to_thread(ask_to_end, sandbox_id)
-        if _folder_of(sandbox_id).exists():  # Its watcher was killed.
+        if folder_of(sandbox_id).exists():  # Its watcher was killed.
             await self.call(["instance", "stop", "--force", f"sandloop-{sandbox_id}"])
-            await asyncio.to_thread(remove_folder, str(_folder_of(sandbox_id)))
+            await asyncio.to_thread(remove_folder, str(folder_of(sandbox_id)))
+
+    async def close(self) -> None:
+        await self._builds.close()
+        await super().close()
 
 
 class _Link(Link):

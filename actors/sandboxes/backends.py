@@ -1,14 +1,14 @@
-"""Chooses a backend, refuses tasks that it cannot run, and sweeps it."""
+"""Opens the chosen backend, and checks that it works and can run the tasks."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 
 from actors.errors import BadInputError, CredentialsError, EpisodeError, RunError
 from actors.plugins import require_extra, resolve
 from actors.records import Need, Task
+from actors.sandboxes.catalog import entry_for
 from actors.sandboxes.faults import FaultyBackend
 from actors.sandboxes.protocol import Backend, SandboxSpec, Tags
 from actors.sandboxes.settings import BACKENDS, LOCAL_BACKENDS, FaultSettings, SandboxSettings
@@ -17,35 +17,24 @@ _LACKS = {
     Need.IMAGE: "a container image",
     Need.PRIVATE_PATHS: "private paths such as /tests, which bubblewrap gives",
 }
-_SDKS = {"opensandbox": "opensandbox", "modal": "modal", "docker": "aiodocker", "aio": "agent_sandbox"}
-_HUB_LOGIN = ("DOCKERHUB_USERNAME", "DOCKER_PAT")
-_VARIABLES = {
-    "opensandbox": ("OPEN_SANDBOX_", *_HUB_LOGIN),
-    "modal": ("MODAL_TOKEN_", "MODAL_ENVIRONMENT", "MODAL_SERVER_URL", *_HUB_LOGIN),
-    "docker": _HUB_LOGIN,
-    "apptainer": _HUB_LOGIN,
-    "huggingface": ("HF_TOKEN",),
-    "aio": ("AIO_API_KEY",),
-}
-_SWEEP_ROUNDS, _SWEPT_AT_ONCE = 4, 32
-_CALL_TIMEOUT = 60.0
+CALL_TIMEOUT = 60.0
 
 
 def service_variables(backend: str) -> dict[str, str]:
     """What workers on other nodes need of this process's environment."""
-    return {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES.get(backend, ()))}
+    return {name: value for name, value in os.environ.items() if name.startswith(entry_for(backend).variables)}
 
 
 async def open_backend(settings: SandboxSettings) -> Backend:
     backend = await _open(settings)
-    return backend if settings.faults == FaultSettings() else FaultyBackend(backend, settings.faults)
+    return backend if settings.faults == FaultSettings() else FaultyBackend(backend)
 
 
 async def _open(settings: SandboxSettings) -> Backend:
     """A local backend counts as working only once it has really run a command here. A service is not called."""
     if settings.backend not in ("auto", *LOCAL_BACKENDS):
-        if settings.backend in _SDKS:
-            require_extra("sandbox.backend", settings.backend, _SDKS[settings.backend])
+        if sdk := entry_for(settings.backend).sdk:
+            require_extra("sandbox.backend", settings.backend, sdk)
         return _construct(settings.backend, settings)
     reasons = []
     for name in LOCAL_BACKENDS if settings.backend == "auto" else [settings.backend]:
@@ -68,8 +57,12 @@ async def opened_backend(settings: SandboxSettings) -> AsyncIterator[Backend]:
 
 
 def _construct(name: str, settings: SandboxSettings) -> Backend:
-    backend: Backend = resolve("sandbox.backend", name, BACKENDS)(settings)
-    return backend
+    found = resolve("sandbox.backend", name, BACKENDS)
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise BadInputError(f"sandbox.backend: {name} must be a subclass of HostedBackend.")
+    if missing := found.__abstractmethods__ | ({"name"} - set(dir(found))):
+        raise BadInputError(f"sandbox.backend: {name} lacks {', '.join(sorted(missing))}.")
+    return found(settings)
 
 
 async def _try_out(backend: Backend) -> None:
@@ -119,49 +112,12 @@ async def list_sandboxes(backend: Backend, tags: Tags) -> dict[str, Tags]:
     failures = 0
     while True:
         try:
-            async with asyncio.timeout(_CALL_TIMEOUT):
+            async with asyncio.timeout(CALL_TIMEOUT):
                 return await backend.find(tags)
         except CredentialsError as error:
             raise BadInputError(f"{backend.name}: {error}") from None
         except (EpisodeError, OSError) as error:
             if (failures := failures + 1) == 3:
-                why = str(error) or f"no answer in {_CALL_TIMEOUT:g} s"
+                why = str(error) or f"no answer in {CALL_TIMEOUT:g} s"
                 raise RunError(f"{backend.name}: {why} (`sandloop doctor` tests each step of the way.)") from None
         await asyncio.sleep(failures / 2)
-
-
-@dataclass
-class Swept:
-    destroyed: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)
-    """The error, by id."""
-
-
-async def destroy_all(backend: Backend, sandbox_ids: Iterable[str], swept: Swept) -> Swept:
-    pending = iter(sandbox_ids)
-
-    async def work() -> None:
-        for sandbox_id in pending:
-            try:
-                async with asyncio.timeout(_CALL_TIMEOUT):
-                    await backend.destroy(sandbox_id)
-            except (EpisodeError, OSError) as error:
-                swept.failed[sandbox_id] = str(error) or "no answer"
-            else:
-                swept.failed.pop(sandbox_id, None)
-                swept.destroyed.append(sandbox_id)
-
-    await asyncio.gather(*(work() for _ in range(_SWEPT_AT_ONCE)))
-    return swept
-
-
-async def sweep(backend: Backend, tags: Tags) -> Swept:
-    """Destroy every sandbox with these tags. It lists again afterwards, as pages shift while sandboxes go."""
-    swept = Swept()
-    for _ in range(_SWEEP_ROUNDS):
-        if not (left := (await list_sandboxes(backend, tags)).keys() - set(swept.destroyed)):
-            swept.failed.clear()
-            break
-        await destroy_all(backend, sorted(left), swept)
-    swept.failed |= {f"any on {address}": why for address, why in getattr(backend, "unlisted", {}).items()}
-    return swept

@@ -14,6 +14,7 @@ from actors.sandboxes.hosted import scripts
 from actors.sandboxes.hosted.backend import HostedBackend, one_line
 from actors.sandboxes.hosted.link import Link
 from actors.sandboxes.hosted.sandbox import HostedSandbox
+from actors.sandboxes.hosted.single_flight import SingleFlight
 from actors.sandboxes.images import Pull, says_no_such_image
 from actors.sandboxes.protocol import SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
@@ -40,11 +41,12 @@ class Modal(HostedBackend):
         super().__init__(settings)
         self.addresses = (str(config.get("server_url")).partition(",")[0],)
         self._app: modal.App | None = None
-        self._images: dict[tuple[str, bool], asyncio.Task[modal.Image]] = {}
+        self._images: dict[tuple[str, bool], modal.Image] = {}
+        self._builds = SingleFlight[modal.Image]()
         self._without_python: set[str] = set()
         self._tags: dict[str, Tags] = {}
 
-    def _classify(self, error: Exception) -> EpisodeError:
+    def classify(self, error: Exception) -> EpisodeError:
         if isinstance(error, exception.AuthError | exception.PermissionDeniedError):
             fix = "Set MODAL_TOKEN_ID and MODAL_TOKEN_SECRET, or run `modal token new`."
             return CredentialsError(f"Modal refused the token ({one_line(error)}). {fix}")
@@ -63,22 +65,18 @@ class Modal(HostedBackend):
 
     async def _build(self, pull: Pull, add_python: bool) -> modal.Image:
         login = dict(zip(("REGISTRY_USERNAME", "REGISTRY_PASSWORD"), pull.credentials or (), strict=False))
-        try:
-            image = modal.Image.from_registry(
-                pull.name,
-                secret=modal.Secret.from_dict({**login}) if login else None,
-                setup_dockerfile_commands=["ENTRYPOINT []"],
-                add_python=self.settings.modal.add_python if add_python else None,
-            )
-            return await image.build.aio(await self._the_app())
-        except BaseException:
-            del self._images[pull.name, add_python]
-            raise
+        image = modal.Image.from_registry(
+            pull.name,
+            secret=modal.Secret.from_dict({**login}) if login else None,
+            setup_dockerfile_commands=["ENTRYPOINT []"],
+            add_python=self.settings.modal.add_python if add_python else None,
+        )
+        self._images[pull.name, add_python] = built = await image.build.aio(await self._the_app())
+        return built
 
     async def _image(self, pull: Pull, add_python: bool) -> modal.Image:
-        if (pull.name, add_python) not in self._images:
-            self._images[pull.name, add_python] = self.in_background(self._build(pull, add_python))
-        return await asyncio.shield(self._images[pull.name, add_python])
+        key = pull.name, add_python
+        return self._images.get(key) or await self._builds.run(key, lambda: self._build(pull, add_python))
 
     async def create(self, spec: SandboxSpec) -> HostedSandbox:
         """Newer image builders accept an image without Python, so only its sandbox can tell."""
@@ -90,7 +88,7 @@ class Modal(HostedBackend):
         self.in_background(sandbox.destroy())
         return await super().create(spec)
 
-    async def _start(self, spec: SandboxSpec) -> Link:
+    async def start(self, spec: SandboxSpec) -> Link:
         settings, pull = self.settings, self._pull(spec)
         add_python = pull.name in self._without_python
         try:
@@ -113,14 +111,14 @@ class Modal(HostedBackend):
             memory=(memory, memory),
             block_network=not self.is_online(spec),
         )
-        link = _Link(await self._commit(spec, request))
+        link = _Link(await self.commit(spec, request))
         self._tags[link.id] = spec.tags
         prefer_own = _PREFER_OWN_PYTHON.format(added=settings.modal.add_python).encode()
         if add_python and "preferred" not in (printed := await link.execute(prefer_own)):
             raise ServiceError(f"the image's own python3 cannot be put first: {printed}")
         return link
 
-    async def _find(self, tags: Tags) -> dict[str, Tags]:
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
         app = await self._the_app()
         listed = [sandbox async for sandbox in modal.Sandbox.list.aio(app_id=app.app_id, tags=dict(tags))]
         found: dict[str, Tags] = {}
@@ -134,10 +132,14 @@ class Modal(HostedBackend):
         await asyncio.gather(*map(read_tags, listed))
         return found
 
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         self._tags.pop(sandbox_id, None)
         with contextlib.suppress(exception.NotFoundError):
             await modal.Sandbox.from_id(sandbox_id).terminate.aio()
+
+    async def close(self) -> None:
+        await self._builds.close()
+        await super().close()
 
 
 class _Link(Link):

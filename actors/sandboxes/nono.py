@@ -7,18 +7,17 @@ import os
 import secrets
 import socket
 import sys
-import tempfile
 from pathlib import Path
 
 import psutil
 
 import actors
 from actors.errors import SandboxLostError
-from actors.records import Need
 from actors.sandboxes.local.base import ETC_FILES, NOBODY, LocalBackend, LocalSandbox, can_become
 from actors.sandboxes.local.channel import Channel, GraderChannel
 from actors.sandboxes.local.confined import remove_folder
 from actors.sandboxes.local.interpreter import SYSTEM_FOLDERS, open_to_all
+from actors.sandboxes.local.labels import folder_of
 from actors.sandboxes.local.process import Process
 from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
@@ -32,10 +31,6 @@ _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"
 _SPARE_UIDS = range(0x7000_0000, 0x7F00_0000)
 
 
-def _folder_of(sandbox_id: str) -> Path:
-    return Path(tempfile.gettempdir(), f"sandloop-{sandbox_id}").resolve()
-
-
 def _clean_up_after_supervisor(folder: Path) -> None:
     """A supervisor that was killed could not end its commands. They are known by their TMPDIR."""
     for process in psutil.process_iter():
@@ -47,7 +42,6 @@ def _clean_up_after_supervisor(folder: Path) -> None:
 
 class Nono(LocalBackend):
     name = "nono"
-    provides: frozenset[Need] = frozenset()
 
     def __init__(self, settings: SandboxSettings) -> None:
         super().__init__(settings)
@@ -61,7 +55,7 @@ class Nono(LocalBackend):
 
     async def destroy(self, sandbox_id: str) -> None:
         await super().destroy(sandbox_id)
-        await asyncio.to_thread(remove_folder, str(_folder_of(sandbox_id)))
+        await asyncio.to_thread(remove_folder, str(folder_of(sandbox_id)))
 
 
 class _NonoSandbox(LocalSandbox):
@@ -69,7 +63,7 @@ class _NonoSandbox(LocalSandbox):
 
     def __init__(self, backend: Nono, spec: SandboxSpec) -> None:
         super().__init__(backend, spec)
-        self._folder = _folder_of(self.id)
+        self._folder = folder_of(self.id)
         self._supervisors: list[Process] = []
         self._uid = next(filter(can_become, (secrets.choice(_SPARE_UIDS), NOBODY)), None)
 
@@ -85,7 +79,7 @@ class _NonoSandbox(LocalSandbox):
         settings, shared = self._backend.settings, self._backend.shared
         links, work, home, temporary = (str(self._folder / name) for name in ("bin", "work", "home", "tmp"))
         config = self._supervisor_config(work, links, {"HOME": home, "TMPDIR": temporary}, bool(grader_folders))
-        if self._uid in _SPARE_UIDS:
+        if self._uid not in (None, NOBODY):
             config["rlimits"]["RLIMIT_NPROC"] = settings.processes  # Counted by user, so it needs an id of its own.
         config |= {
             "folder": str(self._folder),

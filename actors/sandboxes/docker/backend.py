@@ -14,7 +14,7 @@ import aiohttp
 from aiodocker import DockerError
 from aiodocker.containers import DockerContainer
 
-from actors.errors import BadInputError, EpisodeError, SandboxLostError, ServiceError
+from actors.errors import BadInputError, EpisodeError, SandboxGoneError, ServiceError
 from actors.redaction import without_url_passwords
 from actors.sandboxes.docker.balancer import Balancer
 from actors.sandboxes.docker.image_cache import ImageCache
@@ -66,7 +66,6 @@ class _Host:
 
 class Docker(HostedBackend):
     name = "docker"
-    online_by_default = False
 
     def __init__(self, settings: SandboxSettings) -> None:
         super().__init__(settings)
@@ -74,15 +73,18 @@ class Docker(HostedBackend):
         self.addresses = tuple(host.url for host in self._hosts)
         self._balancer = Balancer(len(self._hosts), settings.docker.cooldown, time.monotonic)
         self._host_of: dict[str, int] = {}
+        self._unlisted: dict[str, str] = {}
         self._creating = [0] * len(self._hosts)
         self._counting, self._counted = asyncio.Lock(), float("-inf")
 
-    def _classify(self, error: Exception) -> EpisodeError:
+    def classify(self, error: Exception) -> EpisodeError:
         gone = isinstance(error, DockerError) and error.status == 404
-        return SandboxLostError("the sandbox is gone") if gone else ServiceError(one_line(error))
+        return SandboxGoneError() if gone else ServiceError(one_line(error))
+
+    def unlisted(self) -> dict[str, str]:
+        return self._unlisted
 
     def host_of(self, sandbox_id: str) -> str | None:
-        """For the journal. None for a local engine, whose host is the worker's."""
         address = self.addresses[self._host_of[sandbox_id]] if sandbox_id in self._host_of else None
         return None if len(self.addresses) == 1 and self.addresses[0].startswith("unix://") else address
 
@@ -144,7 +146,7 @@ class Docker(HostedBackend):
             await container.start()
         return container
 
-    async def _start(self, spec: SandboxSpec) -> Link:
+    async def start(self, spec: SandboxSpec) -> Link:
         number, pull = await self._choose_host(), self._pull(spec)
         host = self._hosts[number]
         self._creating[number] += 1
@@ -152,7 +154,7 @@ class Docker(HostedBackend):
             with host.images.holding(pull):
                 # Another worker may evict the image between the pull and the create.
                 for _ in range(3):
-                    if container := await self._commit(spec, self._run_container(host, spec)):
+                    if container := await self.commit(spec, self._run_container(host, spec)):
                         self._balancer.worked(number)
                         self._host_of[container.id] = number
                         return _Link(container)
@@ -169,22 +171,22 @@ class Docker(HostedBackend):
         finally:
             self._creating[number] -= 1
 
-    async def _find(self, tags: Tags) -> dict[str, Tags]:
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
         """One host that is down must not keep the others from being swept."""
         answers = await self._ask_all(list(range(len(self._hosts))), tags)
         found: dict[str, Tags] = {}
-        self.unlisted = {}
+        self._unlisted = {}
         for host, answer in answers.items():
             if isinstance(answer, Exception):
-                self.unlisted[self.addresses[host]] = one_line(answer)
+                self._unlisted[self.addresses[host]] = one_line(answer)
             else:
                 found |= answer
                 self._host_of |= dict.fromkeys(answer, host)
-        if len(self.unlisted) == len(answers):
-            raise ServiceError("; ".join(f"{address}: {why}" for address, why in self.unlisted.items()))
+        if len(self._unlisted) == len(answers):
+            raise ServiceError("; ".join(f"{address}: {why}" for address, why in self._unlisted.items()))
         return found
 
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         if (number := self._host_of.get(sandbox_id)) is not None:
             await _remove(self._hosts[number], sandbox_id)
             if self._host_of.pop(sandbox_id, None) is not None:
@@ -195,7 +197,7 @@ class Docker(HostedBackend):
     async def close(self) -> None:
         await super().close()
         for host in self._hosts:
-            host.images.close()
+            await host.images.close()
             await host.engine.close()
 
 

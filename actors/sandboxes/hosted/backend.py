@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Coroutine, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 from actors.errors import CreateFailedError, EpisodeError, ServiceError, ServiceFullError, TaskBrokenError
 from actors.records import Need
 from actors.redaction import redact
+from actors.sandboxes.catalog import entry_for
 from actors.sandboxes.hosted import container
 from actors.sandboxes.hosted.link import Layout, Link
 from actors.sandboxes.hosted.sandbox import HostedSandbox
 from actors.sandboxes.images import Pull, pull_for
-from actors.sandboxes.protocol import SandboxSpec, Tags
+from actors.sandboxes.protocol import Backend, SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
 
 T = TypeVar("T")
@@ -28,33 +29,31 @@ def one_line(error: BaseException) -> str:
     return " ".join(redact(str(error) or type(error).__name__).split())[:_MAX_MESSAGE]
 
 
-class HostedBackend(ABC):
-    name: str
+class HostedBackend(Backend):
+    """Users subclass this too, so what `docs/sandboxes.md` says of it must keep working."""
+
     provides = frozenset({Need.IMAGE, Need.PRIVATE_PATHS})
     outlives_worker = True
-    online_by_default = True
-    addresses: tuple[str, ...] = ()
-    """The service's URLs, for `sandloop doctor`."""
 
     def __init__(self, settings: SandboxSettings) -> None:
-        self.settings = settings
-        self.unlisted: dict[str, str] = {}
-        """The error, by address, for each part of the service that the last `find` could not ask."""
+        super().__init__(settings)
         self._requests: dict[str, asyncio.Task[Any]] = {}
         self._background: set[asyncio.Task[Any]] = set()
 
     @abstractmethod
-    async def _start(self, spec: SandboxSpec) -> Link:
-        """May be cancelled anywhere, as long as the request that makes the sandbox goes through `_commit`."""
+    async def start(self, spec: SandboxSpec) -> Link:
+        """May be cancelled anywhere, as long as the request that makes the sandbox goes through `commit`."""
 
     @abstractmethod
-    async def _find(self, tags: Tags) -> dict[str, Tags]: ...
+    async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
+        """The tags, by id, of at least the live sandboxes that carry all these."""
 
     @abstractmethod
-    async def _destroy(self, sandbox_id: str) -> None:
+    async def remove(self, sandbox_id: str) -> None:
         """Quiet if it is already gone."""
 
-    def _classify(self, error: Exception) -> EpisodeError:
+    def classify(self, error: Exception) -> EpisodeError:
+        """An error of the SDK as one of ours."""
         return ServiceError(one_line(error))
 
     async def _lay_out(self, link: Link, spec: SandboxSpec) -> Layout:
@@ -64,16 +63,17 @@ class HostedBackend(ABC):
         return pull_for(spec.image or self.settings.image, self.settings.image_prefix)
 
     def is_online(self, spec: SandboxSpec) -> bool:
-        return not spec.offline and (self.online_by_default if self.settings.network is None else self.settings.network)
+        network = self.settings.network
+        return not spec.offline and (entry_for(self.name).online if network is None else network)
 
     @contextlib.contextmanager
-    def translating(self, kind: type[EpisodeError] | None = None) -> Iterator[None]:
+    def translating(self, kind: type[EpisodeError] = EpisodeError) -> Iterator[None]:
         """An SDK's errors have no common base, and their causes can hold a request's secrets."""
         try:
             yield
         except Exception as error:
-            ours = error if isinstance(error, EpisodeError) else self._classify(error)
-            raise (kind or type(ours))(one_line(ours)) from None
+            ours = error if isinstance(error, EpisodeError) else self.classify(error)
+            raise (type(ours) if isinstance(ours, kind) else kind)(one_line(ours)) from None
 
     def in_background(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work)
@@ -82,7 +82,7 @@ class HostedBackend(ABC):
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
 
-    async def _commit(self, spec: SandboxSpec, request: Coroutine[Any, Any, T]) -> T:
+    async def commit(self, spec: SandboxSpec, request: Coroutine[Any, Any, T]) -> T:
         """A service carries on when its caller hangs up. So the request is kept, to clean up when it has ended."""
         self._requests[spec.tags["create"]] = task = self.in_background(request)
         return await asyncio.shield(task)
@@ -92,7 +92,7 @@ class HostedBackend(ABC):
         link = None
         try:
             with self.translating():
-                link = await self._start(spec)
+                link = await self.start(spec)
                 return HostedSandbox(self, link, await self._lay_out(link, spec))
         except BaseException as error:
             # A full service has made nothing, and must not get more requests for it.
@@ -112,19 +112,25 @@ class HostedBackend(ABC):
         while not ended:
             await asyncio.wait([request], timeout=(pause := 2 * pause))
             ended = request.done()
-            # What this misses, the worker's next look for strays finds.
+            await self._destroy_tagged({"create": spec.tags["create"]})
+
+    async def _destroy_tagged(self, tags: Tags) -> None:
+        """A busy engine fails a call now and then. What this misses, the worker's next look for strays finds."""
+        for pause in (0, 0.2, 1):
+            await asyncio.sleep(pause)
             with contextlib.suppress(EpisodeError):
-                await asyncio.gather(*map(self.destroy, await self.find({"create": spec.tags["create"]})))
+                await asyncio.gather(*map(self.destroy, await self.find(tags)))
+                return
 
     async def find(self, tags: Tags) -> dict[str, Tags]:
         with self.translating():
-            found = await self._find(tags)
+            found = await self.list_tagged(tags)
         # A server that ignored the filter must not make us destroy another run's sandboxes.
         return {name: found[name] for name in sorted(found) if tags.items() <= found[name].items()}
 
     async def destroy(self, sandbox_id: str) -> None:
         with self.translating():
-            await self._destroy(sandbox_id)
+            await self.remove(sandbox_id)
 
     async def close(self) -> None:
         if self._background:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +10,12 @@ from actors.errors import BadInputError, CreateFailedError, SandboxLostError
 from actors.records import File
 from actors.sandboxes.local.channel import Channel, GraderChannel
 from actors.sandboxes.local.interpreter import find_interpreter, outside_the_system
-from actors.sandboxes.local.labels import find_labelled, kill_with_children, label_for
+from actors.sandboxes.local.labels import find_labelled, kill_with_children, label_for, new_id
 from actors.sandboxes.protocol import (
     COMMAND_VARIABLES,
     MAX_DOWNLOAD,
     MAX_OUTPUT,
+    Backend,
     CommandResult,
     Grader,
     SandboxSpec,
@@ -47,7 +47,7 @@ class LocalSandbox(ABC):
     _agent: Channel
 
     def __init__(self, backend: "LocalBackend", spec: SandboxSpec) -> None:
-        self.id = uuid.uuid4().hex[:16]
+        self.id = new_id()
         self._backend, self._spec = backend, spec
         self._online = bool(backend.settings.network) and not spec.offline
         self._grader: GraderChannel | None = None
@@ -128,14 +128,11 @@ class LocalSandbox(ABC):
         await asyncio.shield(self._destroying)
 
 
-class LocalBackend(ABC):
-    name: str
-    outlives_worker = False
-
+class LocalBackend(Backend):
     def __init__(self, settings: SandboxSettings) -> None:
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise OSError("local sandboxes need Linux with /proc/PID/task/PID/children")
-        self.settings = settings
+        super().__init__(settings)
         self.python = find_interpreter(settings.python)
         if missing := [path for path in settings.share if not os.path.exists(path)]:
             raise BadInputError(f"sandbox.share: {missing[0]}: no such file or folder.")
@@ -167,6 +164,3 @@ class LocalBackend(ABC):
 
     async def destroy(self, sandbox_id: str) -> None:
         await asyncio.to_thread(kill_with_children, sandbox_id)
-
-    async def close(self) -> None:  # noqa: B027
-        """It holds nothing but its sandboxes."""

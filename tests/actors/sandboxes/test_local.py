@@ -1,6 +1,7 @@
 """What local sandboxes keep from the agent, and hold it to."""
 
 import asyncio
+import json
 import os
 import socket
 import subprocess
@@ -157,6 +158,17 @@ async def test_a_sandbox_dies_with_its_owner(backend_name):
     assert backend_name == "bubblewrap" or not folder.parent.exists()
 
 
+@only_bubblewrap
+async def test_a_command_line_that_only_looks_like_a_label_is_not_listed(backend, create):
+    sandbox, sleep = await create(SandboxSpec(tags := {"run": uuid.uuid4().hex})), unique_sleep()
+    label = {"backend": "bubblewrap", "id": "0" * 16, "tags": tags}
+    fakes = [[], {"backend": "bubblewrap"}, label | {"tags": 1}, label | {"id": "x/../y"}]
+    for fake in fakes:
+        await sandbox.run(f"bash -c '{sleep}; :' 'sandloop-sandbox={json.dumps(fake)}' &", timeout=30)
+    await eventually(lambda: len(running(sleep)) == len(fakes))
+    assert list(await backend.find(tags)) == [sandbox.id]
+
+
 def altered_machine(*mounts):
     """A command prefix: this machine, with every folder above this Python and this project open to all users."""
     needed = [Path(sys.base_prefix), Path(sys.prefix), ROOT]
@@ -181,6 +193,7 @@ def test_python_runs_for_root_and_ordinary_users_with_or_without_a_system_python
         prefix = [*altered_machine(*hide), "setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
     which = "python -c 'import json, sqlite3, sys; print(sys.base_prefix)'"
     commands = [f"{which} > prefix", f"#grader\ncat prefix; {which}"]
+    prefix += ["prlimit", "--cpu=10"]  # It needs under a second, whoever runs it.
     done = subprocess.run(
         [*prefix, sys.executable, "-c", OWNER, backend_name, "", *commands], capture_output=True, text=True, check=False
     )
