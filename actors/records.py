@@ -14,6 +14,9 @@ Message = Mapping[str, Any]
 Event = dict[str, Any]
 """One line of the journal: `time`, `event`, and fields that JSON can hold."""
 
+Emit = Callable[..., None]
+"""Takes an event's name, and its fields as keywords."""
+
 
 @dataclass(frozen=True, slots=True)
 class File:
@@ -33,7 +36,7 @@ class Need(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Task:
     id: str
-    env: str
+    kind: str
     """The kind of environment that the task was written for."""
     messages: tuple[Message, ...]
     files: Mapping[str, File] = field(default_factory=dict)
@@ -53,8 +56,8 @@ class Task:
     """No network, even where the run allows it."""
     data: Mapping[str, Any] = field(default_factory=dict)
     """The columns of a plain row."""
-    source: str = ""
-    """Its entry in `environments`, if the run has several."""
+    environment: str = ""
+    """The name of its entry in `environments`, if the run has several."""
 
     def files_under(self, folder: str, to: str | None = None) -> dict[str, File]:
         """By their paths in that folder, or by those that they would have in the folder `to`."""

@@ -18,7 +18,7 @@ class EvalSettings(Settings):
         None, description="Held-out tasks. Unset: the built-in tasks' own, else a share of `tasks.path`."
     )
     split: str = Field("test", description="Which files to read if `eval.path` is a dataset with several splits.")
-    holdout: float = Field(0.05, ge=0, lt=1, description="That share, rounded down. It is never trained on.")
+    held_out_share: float = Field(0.05, ge=0, lt=1, description="That share, rounded down. It is never trained on.")
     max_tasks: int = Field(128, ge=1, description="The most tasks that this share may have.")
     every: int = Field(
         10, ge=0, description="Steps between evaluations, besides the first and the last; 0 turns them all off."
@@ -33,7 +33,7 @@ def hold_out(tasks: Sequence[Task], settings: EvalSettings) -> tuple[list[Task],
     ids = sorted(
         {_original_id(task) for task in tasks}, key=lambda name: hashlib.sha256(name.encode(errors="replace")).digest()
     )
-    chosen = set(ids[: min(int(len(ids) * settings.holdout), settings.max_tasks)])
+    chosen = set(ids[: min(int(len(ids) * settings.held_out_share), settings.max_tasks)])
     return [t for t in tasks if _original_id(t) not in chosen], [t for t in tasks if _original_id(t) in chosen]
 
 
@@ -75,6 +75,12 @@ class Evaluation:
                 for key, value in own.metrics().items()
             }
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationResult(Evaluation):
+    run_dir: str
+    """Where its episodes are: a new folder under the run folder's `evals/`."""
 
 
 def summarise(groups: Sequence[Sequence[Episode]], highest_rewards: Sequence[float]) -> Evaluation:

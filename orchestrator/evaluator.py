@@ -33,7 +33,7 @@ class Evaluator:
         at_once = {source: asyncio.Semaphore(2 * size // settings.samples + 1) for source, size in sizes.items()}
 
         async def run(number: int) -> tuple[Episode, ...]:
-            async with at_once[(task := self._plan.eval_tasks[number]).source]:
+            async with at_once[(task := self._plan.eval_tasks[number]).environment]:
                 return await self._runner.run(task, f"eval{step}.{number}", settings.samples, temperature, step)
 
         async with self._watchdog.phase("eval"):
@@ -41,7 +41,7 @@ class Evaluator:
         self._folder.episodes.write_evaluated(
             step, [StoredEpisode(e, Fate.EVALUATED) for group in groups for e in group]
         )
-        sources, highest = [task.source for task in self._plan.eval_tasks], self._plan.highest_rewards
+        sources, highest = [task.environment for task in self._plan.eval_tasks], self._plan.highest_rewards
         own = {name: [g for g, source in zip(groups, sources, strict=True) if source == name] for name in set(sources)}
         apart = {name: summarise(own[name], [highest[name]] * len(own[name])) for name in sorted(own) if name}
         return replace(summarise(groups, [highest[source] for source in sources]), environments=apart)

@@ -37,7 +37,7 @@ class GroupRunner:
                 running.cancel()
                 stopping.cancel()
                 episodes = tuple(
-                    self._starvation[task.source].review(*finished[name])
+                    self._starvation[task.environment].review(*finished[name])
                     if name in finished
                     else Episode(name, task.id, group_id, Outcome.CANCELLED, image=task.image)
                     for name in ids
@@ -56,7 +56,7 @@ class GroupRunner:
         async def run_one(assignment: Assignment) -> None:
             episode = await self._pools.run(task, assignment, shared)
             finished[episode.id] = episode, now()
-            self._starvation[task.source].observe(*finished[episode.id])
+            self._starvation[task.environment].observe(*finished[episode.id])
             await asyncio.sleep(settling_time(episode))
 
         try:

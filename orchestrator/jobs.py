@@ -1,7 +1,5 @@
 """The commands that need Ray. It is imported only once the input has passed every check that can do without it."""
 
-from pathlib import Path
-
 from actors.modeling.settings import ModelSettings
 from actors.plugins import require_extra
 from actors.sandboxes.backends import check_backend
@@ -12,7 +10,7 @@ from orchestrator.cluster.ray_environment import (
     refuse_a_replica_without_its_cluster,
 )
 from orchestrator.config import Config
-from orchestrator.evaluation import Evaluation
+from orchestrator.evaluation import EvaluationResult
 from orchestrator.ops.loadtest import Load, Verdict, plan_load
 from orchestrator.plan import Plan, plan_evaluation, plan_training, refuse_unknown_model
 from orchestrator.run_folder import TrainingResult
@@ -30,8 +28,8 @@ def train(config: Config) -> TrainingResult:
     return run_until_signalled(run_training(plan))
 
 
-def evaluate(config: Config) -> tuple[Evaluation, Path]:
-    """Also returns the folder of its episodes, which is a new one under the run folder's `evals/`."""
+def evaluate(config: Config) -> EvaluationResult:
+    """Raises what `train` raises."""
     prepare_for_ray(plan := plan_evaluation(config))
     from orchestrator.wiring import run_evaluation
 

@@ -29,12 +29,12 @@ class Plan:
     train_tasks: list[Task]
     eval_tasks: list[Task]
     highest_rewards: Mapping[str, float] = field(default_factory=dict)
-    """By `Task.source`."""
+    """By `Task.environment`."""
     unread: tuple[str, ...] = ()
     """The Hub datasets that a dry run left where they are."""
 
     def tasks_of(self, source: str) -> list[Task]:
-        return [task for task in self.train_tasks + self.eval_tasks if task.source == source]
+        return [task for task in self.train_tasks + self.eval_tasks if task.environment == source]
 
 
 Split = Callable[[Config], tuple[list[Task], list[Task]]]
@@ -70,7 +70,7 @@ def _split_for_evaluation(config: Config) -> tuple[list[Task], list[Task]]:
     tasks = hold_out(_tasks(config), config.eval)[1] if config.eval.held_out_only else _tasks(config)
     if not tasks:
         raise BadInputError(
-            f"eval.held_out_only: a share of {config.eval.holdout} of {config.tasks.path} is no task at all."
+            f"eval.held_out_only: a share of {config.eval.held_out_share} of {config.tasks.path} is no task at all."
         )
     return [], tasks
 
@@ -82,8 +82,8 @@ def plan_service(config: Config) -> Plan:
 
 
 def with_env_kind(config: Config, tasks: Sequence[Task]) -> Config:
-    env, kinds = config.env, {task.env: task.id for task in tasks}
-    kind = tasks[0].env if env.stated_kind == "auto" else env.stated_kind
+    env, kinds = config.env, {task.kind: task.id for task in tasks}
+    kind = tasks[0].kind if env.stated_kind == "auto" else env.stated_kind
     fitting = (*_TASKS_FOR.get(kind, (kind,)), *["reply"] * (kind == "agent" and bool(env.reward)))
     if ":" not in kind and kind != "reply" and (other := next((name for name in kinds if name not in fitting), None)):
         raise BadInputError(f"env.kind: the run's environment is {kind}, but task {kinds[other]} is for {other}.")
@@ -132,7 +132,7 @@ def _plan(config: Config, split: Split, download: bool = True) -> Plan:
         remote = (
             ()
             if download
-            else tuple(filter(is_on_the_hub, (given.tasks.path, given.tasks.data or "", given.eval.path or "")))
+            else tuple(filter(is_on_the_hub, (given.tasks.path, given.tasks.folders or "", given.eval.path or "")))
         )
         plan, part = replace(plan, unread=plan.unread + remote), _with_default_tasks(given)
         try:
@@ -141,7 +141,9 @@ def _plan(config: Config, split: Split, download: bool = True) -> Plan:
         except BadInputError as error:
             raise BadInputError(f"environment {source}: {error}" if source else str(error)) from None
         for kept, tasks in ((plan.train_tasks, train_tasks), (plan.eval_tasks, eval_tasks)):
-            kept.extend([replace(task, id=f"{source}/{task.id}", source=source) for task in tasks] if source else tasks)
+            kept.extend(
+                [replace(task, id=f"{source}/{task.id}", environment=source) for task in tasks] if source else tasks
+            )
     return replace(plan, config=config.with_parts(parts), highest_rewards=highest)
 
 

@@ -1,58 +1,24 @@
 """Carries out the scheduler's decisions: keeps groups running while the learners train, and yields batches."""
 
 import asyncio
-from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
-from actors.records import Batch, Episode, Sample
+from actors.records import Batch, Sample
 from orchestrator.advantages import advantages, counted_rewards
 from orchestrator.groups import GroupRunner
 from orchestrator.plan import Plan
 from orchestrator.run_folder import RunFolder
 from orchestrator.scheduler import Fate, Group, Order, Scheduler
 from orchestrator.telemetry.episode_store import StoredEpisode
+from orchestrator.telemetry.tally import Tally
 from orchestrator.telemetry.watchdog import Watchdog
 
 # Also how often a pause after failures is looked at again.
 _POLL = 0.5
 # A step that is long in coming must not gather untrained episodes without bound.
 _MAX_UNSAVED = 2048
-
-
-@dataclass
-class Tally:
-    """What happened to groups since the batch before."""
-
-    fates: Counter[Fate] = field(default_factory=Counter)
-    outcomes: Counter[str] = field(default_factory=Counter)
-    group_means: list[float] = field(default_factory=list)
-    commands: int = 0
-    failed_commands: int = 0
-    deaths: int = 0
-    recovered: int = 0
-    restarted: int = 0
-    stage_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    by_source: "defaultdict[str, Tally]" = field(default_factory=lambda: defaultdict(Tally))
-
-    def add(self, group: Group) -> None:
-        for tally in (self, self.by_source[group.order.task.source]):
-            tally._add(group.episodes)
-
-    def _add(self, episodes: tuple[Episode, ...]) -> None:
-        self.outcomes.update(episode.outcome for episode in episodes)
-        if rewards := counted_rewards(episodes):
-            self.group_means.append(sum(rewards.values()) / len(rewards))
-        for episode in episodes:
-            self.deaths += episode.deaths
-            self.recovered += episode.recoveries > 0 and not episode.restarts and not episode.excluded
-            self.restarted += episode.restarts > 0 and not episode.excluded
-            for stage, seconds in episode.stage_seconds.items():
-                self.stage_seconds[stage] += seconds
-        turns = [turn for episode in episodes for turn in episode.turns]
-        self.commands += len(turns)
-        self.failed_commands += sum(turn.timed_out or turn.exit_code is None for turn in turns)
 
 
 @dataclass(frozen=True)
@@ -134,7 +100,7 @@ class Rollouts:
     def _harvest(self, step: int, groups: list[Group]) -> Harvest:
         grpo, trained = self._config.grpo, []
         for group in groups:
-            self._tally.by_source[group.order.task.source].fates[Fate.TRAINED] += 1
+            self._tally.by_environment[group.order.task.environment].fates[Fate.TRAINED] += 1
             by_id = advantages(counted_rewards(group.episodes, grpo.mask_infra_failed), grpo.advantage)
             trained += [StoredEpisode(e, Fate.TRAINED, by_id[e.id]) for e in group.episodes if e.id in by_id]
         samples = tuple(Sample(segment, one.advantage or 0.0) for one in trained for segment in one.episode.segments)

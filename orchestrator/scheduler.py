@@ -84,7 +84,7 @@ class Group:
 
 
 def _of(task: Task) -> str:
-    return f" of {task.source}" * bool(task.source)
+    return f" of {task.environment}" * bool(task.environment)
 
 
 class Scheduler:
@@ -169,7 +169,7 @@ class Scheduler:
             self._dropped.append((Fate.EXCLUDED, group))
             self._note_loss(group)
             return
-        source = self._sources.by_name[group.order.task.source]
+        source = self._sources.by_name[group.order.task.environment]
         source.lost_in_a_row, source.paused_until = 0, 0.0
         may_filter = settings.active_sampling and self._filtered < settings.max_resampling * settings.prompts_per_step
         if may_filter and not has_spread(rewards.values()):
@@ -180,7 +180,7 @@ class Scheduler:
 
     def _judge_task(self, group: Group) -> None:
         task = group.order.task
-        source = self._sources.by_name[task.source]
+        source = self._sources.by_name[task.environment]
         if any(not episode.excluded for episode in group.episodes):
             source.has_worked = True
             del self._task_failures[task.id]
@@ -192,7 +192,8 @@ class Scheduler:
             hopeless = min(_BROKEN_START, _FAILURES_TO_SET_ASIDE * len(source.tasks))
             # Broken tasks fail fast, so sound ones that started with them may still be running.
             early = any(
-                o.task.source == task.source and o.number * source.share < hopeless for o in self.running.values()
+                o.task.environment == task.environment and o.number * source.share < hopeless
+                for o in self.running.values()
             )
             never_worked = not source.has_worked and source.broken_groups >= hopeless and not early
             if never_worked or all(one.id in self.set_aside for one in source.tasks):
@@ -202,7 +203,7 @@ class Scheduler:
 
     def _note_loss(self, group: Group) -> None:
         now, lost = self._clock(), next(episode for episode in group.episodes if episode.excluded)
-        source = self._sources.by_name[group.order.task.source]
+        source = self._sources.by_name[group.order.task.environment]
         source.outage_began = source.outage_began if source.lost_in_a_row else now
         source.lost_in_a_row += 1
         source.drawn -= lost.blame is not Blame.TASK  # Its own environment replaces it.

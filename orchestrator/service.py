@@ -95,8 +95,8 @@ class RolloutService:
 
     def _start(self, task: Task, samples: int | None, temperature: float | None) -> Future[Group]:
         serving, grpo = self._running(), self.config.grpo
-        if task.source not in self.config.weights():
-            raise BadInputError(f"Task {task.id} has the source {task.source!r}, which is no environment of this run.")
+        if task.environment not in self.config.weights():
+            raise BadInputError(f"Task {task.id} is for the environment {task.environment!r}, which this run lacks.")
 
         async def run() -> Group:
             heat = self.config.rollout.temperature if temperature is None else temperature
@@ -107,7 +107,7 @@ class RolloutService:
         return self._submit(run())
 
     def _first_done(self, pending: Iterable[Future[T]]) -> Future[T]:
-        while not (done := wait(pending, self.config.watchdog.report_every, FIRST_COMPLETED).done):
+        while not (done := wait(pending, self.config.watchdog.report_interval, FIRST_COMPLETED).done):
             log.warning("Still waiting for rollouts: %s.", self._serving.describe())
         return next(future for future in pending if future in done)
 

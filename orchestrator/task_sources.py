@@ -26,10 +26,10 @@ class Source:
 
 class TaskSources:
     def __init__(self, tasks: Sequence[Task], weights: Mapping[str, float], seed: int) -> None:
-        given = {task.source: weights.get(task.source, 1.0) for task in tasks}
+        given = {task.environment: weights.get(task.environment, 1.0) for task in tasks}
         self.by_name = {name: Source(weight / sum(given.values())) for name, weight in given.items()}
         for task in tasks:
-            self.by_name[task.source].tasks.append(task)
+            self.by_name[task.environment].tasks.append(task)
         self._random = random.Random(seed)
 
     def draw(self, set_aside: Container[str]) -> Task | None:
@@ -55,6 +55,6 @@ class TaskSources:
         generator, words, spare = state["random"]
         self._random.setstate((generator, tuple(words), spare))
         for name, source in self.by_name.items():
-            source.epoch = deque(task for task_id in state["epoch"] if (task := tasks[task_id]).source == name)
+            source.epoch = deque(task for task_id in state["epoch"] if (task := tasks[task_id]).environment == name)
             source.drawn = state["drawn"][name]
             source.has_worked = name in state["worked"]

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import asdict
-from pathlib import Path
 
 from actors.errors import ActorLostError, BadInputError
 from actors.sandboxes.backends import list_sandboxes, opened_backend
@@ -14,7 +13,7 @@ from orchestrator.checkpoints.identity import ELSEWHERE, has_history
 from orchestrator.cluster.fleet import Fleet, running_fleet
 from orchestrator.cluster.ray_session import ray_session, wait_for_head
 from orchestrator.config import Config
-from orchestrator.evaluation import Evaluation
+from orchestrator.evaluation import EvaluationResult
 from orchestrator.evaluator import Evaluator
 from orchestrator.groups import GroupRunner
 from orchestrator.loop import Loop
@@ -51,15 +50,15 @@ async def run_training(plan: Plan) -> TrainingResult:
     So it does when any actor dies during the start: Ray places actors on a dead node until it misses its heartbeats.
     """
     config, began = plan.config, time.monotonic()
-    restarts: Counter[int] = Counter()
+    resumes: Counter[int] = Counter()
     while True:
         try:
             with open_run_folder(config.run.folder, config, plan.train_tasks) as folder:
                 set_aside = await _attempt(plan, folder)
             break
         except ActorLostError as error:
-            restarts[folder.step] += 1
-            if not config.checkpoint.enabled or restarts[folder.step] > config.checkpoint.restarts:
+            resumes[folder.step] += 1
+            if not config.checkpoint.enabled or resumes[folder.step] > config.checkpoint.resumes:
                 raise
             log.warning("The run goes back to its last checkpoint, as %s", error)
     held_out = [row["eval/scores"] for row in read_lines(folder.path / "metrics.jsonl") if "eval/scores" in row]
@@ -98,7 +97,7 @@ async def _attempt(plan: Plan, folder: RunFolder) -> dict[str, str]:
     return loop.rollouts.scheduler.set_aside
 
 
-async def run_evaluation(plan: Plan) -> tuple[Evaluation, Path]:
+async def run_evaluation(plan: Plan) -> EvaluationResult:
     config = plan.config
     path = new_subfolder(config, "evals")
     with open_run_folder(path, config) as folder:
@@ -113,7 +112,7 @@ async def run_evaluation(plan: Plan) -> tuple[Evaluation, Path]:
             runner = GroupRunner(fleet.pools, fleet.engines, folder.journal, config.run.seed)
             evaluation = await Evaluator(plan, runner, folder, watchdog).evaluate(0)
             folder.metrics.write([{"training_step": 0, **evaluation.metrics(), "format": FORMAT}])
-    return evaluation, path
+    return EvaluationResult(**vars(evaluation), run_dir=str(path))
 
 
 async def run_loadtest(plan: Plan, load: Load) -> Verdict:
@@ -123,12 +122,12 @@ async def run_loadtest(plan: Plan, load: Load) -> Verdict:
     with open_run_folder(path, config) as folder:
         async with _started(plan, folder) as (fleet, watchdog, _), watchdog.phase("load"):
             began = time.time()
-            endings = await run_load(load, plan.eval_tasks[0], fleet.pools.by_source[""], folder.journal)
+            endings = await run_load(load, plan.eval_tasks[0], fleet.pools.by_environment[""], folder.journal)
         async with opened_backend(config.sandbox) as backend:
             leaked = await list_sandboxes(backend, {"run": folder.run_id})
         events = (event for event in read_lines(path / "events.jsonl") if event["time"] >= began)
         verdict = judge(
-            load, endings, events, len(leaked), int(fleet.pools.by_source[""].stats()["in_use_peak"]), str(path)
+            load, endings, events, len(leaked), int(fleet.pools.by_environment[""].stats()["in_use_peak"]), str(path)
         )
         folder.journal.emit("loadtest_judged", **asdict(verdict))
     return verdict

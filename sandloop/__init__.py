@@ -3,11 +3,13 @@
 from actors.envs.protocol import EpisodeSandbox, Grade
 from actors.envs.tools import Environment, ToolError, tool
 from actors.errors import BadInputError, OutOfTokensError, RunError, TaskBrokenError
-from actors.records import Blame, Episode, File, Outcome, Task, Turn
+from actors.records import Blame, Episode, File, Outcome, Segment, Task, Turn
 from actors.tokens.generate import Generate, Reply
 from orchestrator.compat.trl import TrlRollouts
 from orchestrator.config import Config, load_config
+from orchestrator.evaluation import EvaluationResult
 from orchestrator.jobs import evaluate, train
+from orchestrator.run_folder import TrainingResult
 from orchestrator.service import Group, RolloutService
 
 __all__ = [
@@ -17,6 +19,7 @@ __all__ = [
     "Environment",
     "Episode",
     "EpisodeSandbox",
+    "EvaluationResult",
     "File",
     "Generate",
     "Grade",
@@ -26,9 +29,11 @@ __all__ = [
     "Reply",
     "RolloutService",
     "RunError",
+    "Segment",
     "Task",
     "TaskBrokenError",
     "ToolError",
+    "TrainingResult",
     "TrlRollouts",
     "Turn",
     "evaluate",

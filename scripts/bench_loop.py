@@ -81,7 +81,7 @@ async def run(**settings: Any) -> dict[str, Any]:
                     rollouts.advance(harvest.batch.step)
                     lengths.append([(len(one.episode.turns), one.episode.deaths > 0) for one in harvest.trained])
                     times.append(time.monotonic() - began)
-                    in_use.append(fleet.pools.by_source[""].stats()["in_use"])
+                    in_use.append(fleet.pools.by_environment[""].stats()["in_use"])
     trained = [episode for step in lengths for episode in step]
     turns = statistics.fmean(turns for turns, _ in trained)
     # From the step at which the first wave's last group can have ended, to the last with new groups still starting.

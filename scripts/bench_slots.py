@@ -64,7 +64,7 @@ async def measure(slots: int) -> dict[str, Any]:
                 peak = max(peak, memory())
             running.result()
             return {
-                "in_use_peak": fleet.pools.by_source[""].stats()["in_use_peak"],
+                "in_use_peak": fleet.pools.by_environment[""].stats()["in_use_peak"],
                 "ms_an_episode": (time.monotonic() - began) / EPISODES * 1e3,
                 "kb_a_slot_above_idle": (peak - idle) / slots / 1e3,
             }

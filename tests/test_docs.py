@@ -26,7 +26,7 @@ def test_the_settings_page_is_up_to_date():
 
 def test_the_example_config_loads(tmp_path):
     (tmp_path / "example.toml").write_text(example("runs.md", "toml"))
-    assert load_config(tmp_path / "example.toml").env.rewards == "shaped"
+    assert load_config(tmp_path / "example.toml").env.code_rewards == "shaped"
 
 
 @pytest.fixture

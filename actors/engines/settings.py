@@ -30,7 +30,7 @@ class EngineSettings(Settings):
         False, description="Put each engine on a learner's GPU. `gpu_memory_utilization` then divides its memory."
     )
     max_requests: int = Field(256, ge=1, description="Requests that one engine works on at a time.")
-    cache: Size = Field(2 << 30, description="Memory for keys and values, except for vLLM on a GPU.")
+    cache_size: Size = Field(2 << 30, description="Memory for keys and values, except for vLLM on a GPU.")
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="vLLM's share of its GPU's memory. Unset: 0.9, or 0.3 with `share_gpu`."
     )

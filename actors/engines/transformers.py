@@ -57,11 +57,11 @@ class TransformersEngine:
             self._model.set_output_embeddings(Float32Head(self._model.get_output_embeddings()))
         if spec.hardware.device == "cpu":
             use_onednn(self._model)
-        self._batcher = Batcher(self._model, spec.settings.cache, spec.settings.max_requests)
+        self._batcher = Batcher(self._model, spec.settings.cache_size, spec.settings.max_requests)
         longest = min(spec.max_tokens, self._vocabulary.context_length)
         if self._batcher.capacity < longest:
             raise BadInputError(
-                f"engine.cache holds {self._batcher.capacity} tokens of this model, but one episode may have "
+                f"engine.cache_size holds {self._batcher.capacity} tokens of this model, but one episode may have "
                 f"{longest}. Raise it, or lower rollout.max_tokens."
             )
         return self._vocabulary

@@ -45,7 +45,7 @@ class VllmEngine:
         os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
         on_cpu = spec.hardware.device == "cpu"
         if on_cpu:
-            os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(math.ceil(spec.settings.cache / (1 << 30)))
+            os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(math.ceil(spec.settings.cache_size / (1 << 30)))
             os.environ["OMP_NUM_THREADS"] = str(spec.hardware.threads())
             os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         with heavy_imports():

@@ -36,7 +36,7 @@ class EnvSettings(Settings):
         None, description="For all the tests. Unset: the task's, and at least 600 s."
     )
     episode_timeout: Duration = Field(6 * 3600, description="An episode that takes longer than this is excluded.")
-    actions: Literal["auto", "tools", "fenced"] = Field(
+    action_format: Literal["auto", "tools", "fenced"] = Field(
         "auto", description="How the model gives commands. `auto` uses tool calls if its chat template has them."
     )
     on_malformed_call: Literal["tell", "end"] = Field(
@@ -59,14 +59,16 @@ class EnvSettings(Settings):
     restarts: int = Field(
         1, ge=0, description="How often one that cannot be recovered starts again from its first turn."
     )
-    rewards: Literal["binary", "shaped"] = Field(
+    code_rewards: Literal["binary", "shaped"] = Field(
         "binary", description="For `code`: 1 and 0, or +1 pass, -0.5 failed or raised, -1 does not parse."
     )
     agent: Literal["opencode", "claude-code", "mini-swe-agent"] | None = Field(
         None, description="For `agent`: `opencode`, `claude-code` or `mini-swe-agent`."
     )
     agent_path: str | None = Field(None, description="Your copy of it on the workers' nodes. Unset: from `PATH`.")
-    slim: bool = Field(False, description="Give that agent a short prompt, only its shell tool, and no compaction.")
+    slim_agent: bool = Field(
+        False, description="Give that agent a short prompt, only its shell tool, and no compaction."
+    )
     command: str | None = Field(None, description="For `agent`: any other, in bash. It gets the instruction on stdin.")
     url: str | None = Field(None, pattern="^(http|ws)s?://[^/]", description="For `openenv`: the server.")
     reward: str | None = Field(

@@ -1,6 +1,6 @@
-"""Rollouts that share one AIO server: a folder each, with commands confined to it by the `nono` command.
+"""Episodes that share one AIO server: a folder each, with commands confined to it by the `nono` command.
 
-The server has no create and no kill. A rollout's processes are known by their limit on file locks, which the kernel
+The server has no create and no kill. An episode's processes are known by their limit on file locks, which the kernel
 ignores, which every child inherits, and which /proc shows. A watcher outside the confinement holds the lease.
 """
 
@@ -77,7 +77,7 @@ class Aio(HostedBackend):
 
     def at(self, sandbox_id: str) -> str:
         """A line that sets `$folder`."""
-        root = self.settings.aio.folder.removeprefix("~/")
+        root = self.settings.aio.dir.removeprefix("~/")
         return f"folder={'' if root.startswith('/') else '$HOME/'}{scripts.quote(root)}/{sandbox_id}\n"
 
     async def start(self, spec: SandboxSpec) -> Link:
@@ -90,7 +90,7 @@ class Aio(HostedBackend):
         )
         printed = await self.commit(spec, self._control.execute((self.at(sandbox_id) + script).encode()))
         if "<folder>" not in printed:
-            raise ServiceError(printed or "the rollout's folder could not be made")
+            raise ServiceError(printed or "the episode's folder could not be made")
         return _Link(self, sandbox_id, printed.split("<folder>")[1])
 
     async def _lay_out(self, link: Link, spec: SandboxSpec) -> Layout:
@@ -117,7 +117,7 @@ class Aio(HostedBackend):
         script = 'for file in "$folder"*/tags; do IFS= read -r line <"$file"; echo "<$file $line>"; done; echo listed'
         printed = await self._control.execute((self.at("") + script).encode())
         if not printed.rstrip().endswith("listed"):
-            raise ServiceError(f"the rollouts' folders could not be listed: {printed[-200:]}")
+            raise ServiceError(f"the episodes' folders could not be listed: {printed[-200:]}")
         listed = re.findall(r"/([0-9a-f]{14})/tags ([\w+/=]+)>", printed)
         return {sandbox_id: json.loads(base64.b64decode(encoded)) for sandbox_id, encoded in listed}
 
@@ -170,7 +170,7 @@ class _Link(Link):
         self.id, self.folder, self._server = sandbox_id, folder, _Server(backend)
         alive = f"{_FIND_WATCHER.format(id=sandbox_id)} 2>/dev/null"
         self._if_alive = f"{backend.at(sandbox_id)}{alive} || exit\n(\n".encode()
-        # Or a command that was killed with its rollout would seem to have failed by itself.
+        # Or a command that was killed with its episode would seem to have failed by itself.
         self._still_alive = f"\n)\n{alive} && echo '<alive>'".encode()
 
     async def execute(self, script: bytes) -> str:

@@ -56,7 +56,7 @@ class Apptainer(HostedBackend):
             )
         self.program = program
         self.env = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
-        self._cache = Path(settings.apptainer.cache).expanduser().absolute()
+        self._cache = Path(settings.apptainer.cache_dir).expanduser().absolute()
         self._watchers: dict[str, asyncio.subprocess.Process] = {}
         self._builds = SingleFlight[Path]()
 

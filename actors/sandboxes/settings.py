@@ -74,7 +74,7 @@ class DockerSettings(Settings):
 
 
 class ApptainerSettings(Settings):
-    cache: str = Field("~/.cache/sandloop/apptainer", description="Where images are unpacked. Nothing is evicted.")
+    cache_dir: str = Field("~/.cache/sandloop/apptainer", description="Where images are unpacked. Nothing is evicted.")
     flags: list[str] = Field([], description='More flags for `instance start`, such as `["--memory", "2G"]`.')
 
 
@@ -87,8 +87,8 @@ class AioSettings(Settings):
     url: str = Field(
         "http://localhost:8080", pattern="^https?://", description="The server. `AIO_API_KEY` is sent as its token."
     )
-    folder: str = Field(
-        "sandloop", description="Holds the rollouts' folders, from the server's home. Not in /tmp, which nono shares."
+    dir: str = Field(
+        "sandloop", description="Holds the episodes' folders, from the server's home. Not in /tmp, which nono shares."
     )
 
 

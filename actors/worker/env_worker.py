@@ -15,7 +15,7 @@ from actors.envs.loading import LoadedEnvironment
 from actors.errors import BadInputError
 from actors.gateway.gateway import Gateway
 from actors.gateway.wire import Answer, Call
-from actors.records import Assignment, Episode, Event, Need, Task
+from actors.records import Assignment, Emit, Episode, Event, Need, Task
 from actors.redaction import redact
 from actors.sandboxes.backends import open_backend
 from actors.sandboxes.protocol import Tags
@@ -24,7 +24,7 @@ from actors.worker.engine_router import EngineRouter, Sampler
 from actors.worker.episode import EpisodeRunner
 from actors.worker.policy import Policy
 from actors.worker.settings import WorkerSpec
-from actors.worker.supplier import Emit, SandboxSupplier
+from actors.worker.supplier import SandboxSupplier
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ class EnvWorker:
         self._events: list[Event] = []
         self._last_report = Report([])
         self._engines = EngineRouter(
-            engines, lambda index, why: self._emit("engine_lost", engine=index, error=why), spec.engine_wait
+            engines, lambda index, why: self._emit("engine_call_failed", engine=index, error=why), spec.engine_wait
         )
         self._episodes: set[asyncio.Task[Any]] = set()
         self._closing = False

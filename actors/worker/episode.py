@@ -16,7 +16,7 @@ from actors.redaction import redact
 from actors.tokens.generate import Generate
 from actors.worker.blame import reward_without_grade, trials_to_convict
 from actors.worker.episode_sandbox import PreparedSandbox
-from actors.worker.recorder import Recorder, Replay, SurvivedError
+from actors.worker.recorder import RecordedReplies, Recorder, SurvivedError
 from actors.worker.recovery import RecoveringSandbox, Trouble
 from actors.worker.supplier import SandboxSupplier
 
@@ -112,7 +112,7 @@ class EpisodeRunner:
         while (needed := trials_to_convict(self.death_rate)) is not None:
             if deaths >= needed:
                 return await self._works_without_the_policy(task, episode_id)
-            if not await self._dies_again(task, Replay(recorded), episode_id):
+            if not await self._dies_again(task, RecordedReplies(recorded), episode_id):
                 return False
             deaths += 1
         return False
@@ -131,7 +131,7 @@ class EpisodeRunner:
             return False
         return True
 
-    async def _dies_again(self, task: Task, replay: Replay, episode_id: str) -> bool:
+    async def _dies_again(self, task: Task, replay: RecordedReplies, episode_id: str) -> bool:
         try:
             async with PreparedSandbox(self._supplier, self.environment, task, episode_id) as sandbox:
                 await sandbox.ready()

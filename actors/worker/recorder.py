@@ -38,7 +38,7 @@ class SurvivedError(Exception):
     """The replay got past the turn at which the sandbox had died."""
 
 
-class Replay:
+class RecordedReplies:
     def __init__(self, recorded: Recorder) -> None:
         self.has_tools, self.turn_tokens = recorded.has_tools, recorded.turn_tokens
         self._ran_out, self.left = recorded.ran_out, deque(recorded.replies)

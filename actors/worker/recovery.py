@@ -1,6 +1,6 @@
 """An episode's sandbox that, when it dies, is replaced by one in the same state, or else stays lost.
 
-The journal is replayed in a fresh sandbox. The episode goes on only if every command gives what it gave before, and
+Its history is replayed in a fresh sandbox. The episode goes on only if every command gives what it gave before, and
 the files come out the same. What lies outside the digest's folders, and what processes hold, is replayed unchecked.
 """
 
@@ -16,9 +16,9 @@ from actors.envs.loading import LoadedEnvironment
 from actors.errors import EpisodeError, SandboxLostError
 from actors.records import File, GraderLog, Need, Task, Turn
 from actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader
-from actors.worker import journal
+from actors.worker import replay
 from actors.worker.episode_sandbox import PreparedSandbox
-from actors.worker.journal import Command, Entry, Ran, Scripts
+from actors.worker.replay import Command, Entry, Ran, Scripts
 from actors.worker.supplier import SandboxSupplier
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class RecoveringSandbox:
         self._scripts = Scripts([start] if Need.PRIVATE_PATHS in self.provides and start != "/" else [])
         # With these, a replayed commit gets the hash that the model saw.
         self._git_dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"{int(time.time())} +0000")
-        self._journal: list[Entry] | None = [] if recoveries else None
+        self._history: list[Entry] | None = [] if recoveries else None
         """None once the episode has done something that cannot be replayed."""
         self._digest: str | None = None
         self._dead: PreparedSandbox | None = None
@@ -105,13 +105,13 @@ class RecoveringSandbox:
         self, command: str, *, timeout: float, env: Mapping[str, str] | None = None, max_output: int = MAX_OUTPUT
     ) -> CommandResult:
         async def run(sandbox: PreparedSandbox) -> CommandResult:
-            if self._journal is None:
+            if self._history is None:
                 return await sandbox.run(command, timeout=timeout, env=variables, max_output=max_output)
             first, began = self._digest is None, time.monotonic()
             result, digest = await self._run_with_digest(sandbox, entry, first)
-            if self._journal is not None:
-                self._journal.append(Ran.of(entry, result, began, time.monotonic()))
-                self._journal, self._digest = self._journal if digest else None, digest
+            if self._history is not None:
+                self._history.append(Ran.of(entry, result, began, time.monotonic()))
+                self._history, self._digest = self._history if digest else None, digest
             return result
 
         variables = {**self._git_dates, **(env or {})}
@@ -120,7 +120,7 @@ class RecoveringSandbox:
         return replace(result, overhead_seconds=result.overhead_seconds + self._recovering - before)
 
     async def _run_with_digest(self, sandbox: PreparedSandbox, one: Command, first: bool) -> tuple[CommandResult, str]:
-        fits = one.max_output >= journal.MIN_OUTPUT
+        fits = one.max_output >= replay.MIN_OUTPUT
         if first and not fits:
             await sandbox.run(self._scripts.digest_only(first), timeout=_DIGEST_TIMEOUT)
         script = self._scripts.with_digest(one, first) if fits else one.text
@@ -137,22 +137,22 @@ class RecoveringSandbox:
         try:
             await self._surviving(lambda sandbox: sandbox.upload(files))
         except OSError:
-            self._journal = None  # Some of the files may be there.
+            self._history = None  # Some of the files may be there.
             raise
-        if self._journal is not None:
-            self._journal.append(dict(files))
+        if self._history is not None:
+            self._history.append(dict(files))
 
     async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
         return await self._surviving(lambda sandbox: sandbox.download(path, max_bytes=max_bytes))
 
     async def listen(self) -> socket.socket:
-        self._journal = None  # A new sandbox would not reach it.
+        self._history = None  # A new sandbox would not reach it.
         return await self._surviving(lambda sandbox: sandbox.listen(), timed=False)
 
     async def grader(self) -> Grader:
         grader = await self._surviving(lambda sandbox: sandbox.grader(), timed=False)
         if Need.PRIVATE_PATHS not in self.provides:
-            self._journal = None  # A new sandbox's grader would have other folders.
+            self._history = None  # A new sandbox's grader would have other folders.
         return _RecoveringGrader(self, grader.tests_dir, grader.verifier_dir)
 
     async def _surviving(self, call: Callable[[PreparedSandbox], Awaitable[T]], timed: bool = True) -> T:
@@ -167,7 +167,7 @@ class RecoveringSandbox:
                     self.was_set_up = True
                     self._trouble.create_seconds += (ready := time.monotonic()) - began
                     if timed and self._in_flight > 1:
-                        self._journal = None  # Their order is not known.
+                        self._history = None  # Their order is not known.
                     result = await call(self._current)
                     self._trouble.call_seconds += [time.monotonic() - ready] * timed
                     return result
@@ -178,7 +178,7 @@ class RecoveringSandbox:
                     self._recovering += time.monotonic() - began
                     is_retry = True
         except asyncio.CancelledError:
-            self._journal = None  # The command may have run, or run on.
+            self._history = None  # The command may have run, or run on.
             raise
         finally:
             self._in_flight -= 1
@@ -191,13 +191,13 @@ class RecoveringSandbox:
             self._report("sandbox_died", error=str(death))
 
     async def _recover(self, cut_short_at: float) -> bool:
-        while self._journal is not None and self._left:
+        while self._history is not None and self._left:
             self._left -= 1
             began, dead, self._current = time.monotonic(), self._current, self._new(True)
             await self._current.__aenter__()
             await dead.__aexit__()
             try:
-                await self._replay(self._journal, cut_short_at)
+                await self._replay(self._history, cut_short_at)
             except SandboxLostError as death:
                 self._note(death)
                 continue
@@ -205,9 +205,9 @@ class RecoveringSandbox:
                 self._report("replay_failed", error=str(error))
                 break
             self._trouble.recoveries += 1
-            self._report("episode_recovered", calls=len(self._journal), seconds=time.monotonic() - began)
+            self._report("episode_recovered", calls=len(self._history), seconds=time.monotonic() - began)
             return True
-        self._journal = None
+        self._history = None
         # Even an environment that catches the loss must not go on in a sandbox that is not what it was.
         await self._current.__aexit__()
         self._current.condemn()
@@ -238,7 +238,7 @@ class RecoveringSandbox:
                 await settle(call.began)
                 result, digest = await self._run_with_digest(sandbox, call.command, first)
                 ran_again, results = [call], [result]
-                started += [(call.ended, time.monotonic())] * journal.starts_something(call.command)
+                started += [(call.ended, time.monotonic())] * replay.starts_something(call.command)
             else:
                 await sandbox.upload(call)
                 continue
@@ -271,7 +271,7 @@ class _RecoveringGrader:
             return await (await self._on(sandbox)).run(command, timeout=timeout, env=env, max_output=max_output)
 
         result = await self._owner._surviving(run)
-        self._owner._journal = None
+        self._owner._history = None
         return result
 
     async def upload(self, files: Mapping[str, File]) -> None:

@@ -4,12 +4,12 @@ import asyncio
 import random
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from actors.errors import BadInputError, CreateFailedError, EpisodeError, RunError, SandboxLostError, ServiceFullError
-from actors.records import Task
+from actors.records import Emit, Task
 from actors.redaction import redact
 from actors.sandboxes.prices import usd_per_hour
 from actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec, Tags
@@ -18,9 +18,6 @@ from actors.sandboxes.sweep import Swept, destroy_all, sweep
 from actors.worker.admission import Admission
 from actors.worker.gate import Gate
 from actors.worker.usage import Usage
-
-Emit = Callable[..., None]
-"""Takes an event's name, and its fields as keywords."""
 
 _FIRST_BACK_OFF, _MAX_BACK_OFF = 0.5, 30.0
 _DESTROY_TIMEOUT, _DESTROY_ATTEMPTS = 60.0, 5

@@ -14,7 +14,7 @@ from orchestrator.config import OWN_SECTIONS, Config, load_config
 
 ELSEWHERE = "Choose another --run.name or --run.dir, or remove it."
 _EXPERIMENT = ("run.name", "run.seed", "model.*", "tasks.*", "env.*", "rollout.*", "grpo.*", "learner.*")
-_PATHS = ("model.name", "tasks.path", "tasks.data")
+_PATHS = ("model.name", "tasks.path", "tasks.folders")
 # These change how the work is done, or when it is given up, but not what is learned.
 _OPERATIONAL = (
     *("env.episode_timeout", "env.agent_path", "env.url", "env.replay", "env.recoveries", "env.restarts"),
@@ -67,7 +67,7 @@ def refuse_unusable_folder(path: Path) -> None:
 def _same(key: str, there: Any, here: Any) -> bool:
     """`tasks/`, `./tasks` and its whole path are one folder."""
     if there != here and key.endswith(_PATHS) and there and here:
-        return os.path.realpath(os.path.expanduser(there)) == os.path.realpath(os.path.expanduser(here))
+        there, here = (os.path.realpath(os.path.expanduser(path)) for path in (there, here))
     return bool(there == here)
 
 

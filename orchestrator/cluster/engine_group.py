@@ -10,9 +10,9 @@ from typing import Any
 from actors.engines.protocol import Engine, Vocabulary
 from actors.engines.settings import ENGINES, EngineSpec
 from actors.errors import BadInputError, DriftError, EngineLostError, LearnerLostError, RunError
+from actors.records import Emit
 from actors.remote import Remote
 from actors.worker.engine_router import Sampler
-from actors.worker.supplier import Emit
 from orchestrator.cluster.weight_sync import Delivery, Engines
 
 _PING_EVERY = 5.0
@@ -88,7 +88,7 @@ class EngineGroup:
         self._all.pop(index).kill()
         del self._seats[index]
         self._last_loss = why
-        self._emit("engine_given_up", engine=index, error=why)
+        self._emit("engine_lost", engine=index, error=why)
 
     async def _replace(self) -> None:
         try:

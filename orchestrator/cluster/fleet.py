@@ -12,7 +12,7 @@ from actors.engines.settings import EngineSpec
 from actors.errors import BadInputError
 from actors.learner.settings import LearnerSpec
 from actors.modeling.settings import Hardware
-from actors.records import Event
+from actors.records import Emit, Event
 from actors.remote import Remote
 from actors.sandboxes.backends import open_backend, refuse_unmet_needs, service_variables
 from actors.sandboxes.prices import usd_per_hour
@@ -20,7 +20,7 @@ from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import LOCAL_BACKENDS, SandboxSettings
 from actors.worker.env_worker import EnvWorker, raise_descriptor_limit
 from actors.worker.settings import WorkerSpec
-from actors.worker.supplier import Emit, SandboxSupplier
+from actors.worker.supplier import SandboxSupplier
 from orchestrator.cluster.engine_group import EngineGroup
 from orchestrator.cluster.learner_group import LearnerGroup
 from orchestrator.cluster.placement import MODEL_CPUS, Placement
@@ -90,7 +90,7 @@ async def _spawn(config: Config, training: bool, folder: RunFolder, stack: Async
     engines.on_failure = fleet.pools.stop
     stack.push_async_callback(_close_pools, fleet.pools, config, folder)
     for source, part in parts.items():
-        fleet.pools.by_source[source] = _new_pool(source, part, folder, fleet, router)
+        fleet.pools.by_environment[source] = _new_pool(source, part, folder, fleet, router)
     return fleet
 
 
@@ -159,7 +159,7 @@ def _new_pool(source: str, config: Config, folder: RunFolder, fleet: Fleet, rout
         if spent := fleet.budget.observe(events):
             fleet.pools.stop(spent)
         for event in events:
-            if event["event"] == "engine_lost":
+            if event["event"] == "engine_call_failed":
                 engines.lose(event["engine"], event["error"])
 
     tags = {"app": sandbox.app, "run": folder.run_id, "attempt": folder.attempt.tag}
@@ -218,7 +218,7 @@ async def _start(fleet: Fleet, plan: Plan, folder: RunFolder) -> None:
 async def _start_rollouts(fleet: Fleet, plan: Plan, folder: RunFolder) -> Vocabulary:
     vocabulary = await fleet.engines.start()
     for source, part in plan.config.parts().items():
-        pool = fleet.pools.by_source[source]
+        pool = fleet.pools.by_environment[source]
         for backend, provides in await pool.start(vocabulary):
             refuse_unmet_needs(backend, provides, part.sandbox, plan.tasks_of(source))
             log.info("Sandboxes%s: %s, up to %d at a time.", f" of {source}" * bool(source), backend, part.pool.size)

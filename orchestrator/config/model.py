@@ -82,7 +82,7 @@ class Config(Settings):
         return values | {"environments": [_merged(common, entry) for entry in entries]}
 
     def parts(self) -> dict[str, "Config"]:
-        """The config as each environment sees it, by `Task.source`."""
+        """The config as each environment sees it, by `Task.environment`."""
         tables = {one.name: {name: getattr(one, name) for name in OWN_SECTIONS} for one in self.environments}
         return {name: self.model_copy(update=own | {"environments": []}) for name, own in tables.items()} or {"": self}
 

@@ -37,12 +37,12 @@ class CheckResult:
 
 
 def _has_solution(task: Task) -> bool:
-    return (SOLUTION_FILE if task.env == "code" else _SOLVE_SCRIPT) in task.files
+    return (SOLUTION_FILE if task.kind == "code" else _SOLVE_SCRIPT) in task.files
 
 
 def _solved(task: Task) -> tuple[Task, str]:
     """The task with its solution in reach, and the action that applies it."""
-    if task.env == "code":
+    if task.kind == "code":
         return task, task.files[SOLUTION_FILE].data.decode()
     # Set-up has to put it there: it would not fit in a command, and must come before the agent's first turn.
     files = dict(task.files) | {f"seeds/.solution/{path}": file for path, file in task.files_under("solution").items()}
@@ -53,7 +53,7 @@ def _solved(task: Task) -> tuple[Task, str]:
 
 def _idle(task: Task) -> list[str]:
     """For code, functions that exist and return nothing, so that the tests themselves must do the failing."""
-    if task.env != "code" or TESTS_FILE not in task.files:
+    if task.kind != "code" or TESTS_FILE not in task.files:
         return []
     names = json.loads(task.files[TESTS_FILE].data).get("functions", [])
     return ["".join(f"def {name}(*arguments, **keywords): pass\n" for name in names)]

@@ -18,7 +18,7 @@ HOSTS_ARE_WORKERS = (
 _OF_HOSTS = ("sandbox_died", "create_failed", "renew_failed", "sandbox_destroy_failed", "worker_lost")
 _OTHER_EVENTS = (
     *("replay_failed", "episode_restarted", "service_full", "lifetime_reached", "sweep_failed"),
-    *("engine_given_up", "checkpoint_skipped", "stalled"),
+    *("engine_lost", "checkpoint_skipped", "stalled"),
 )
 _EVENTS = dict.fromkeys((*_OF_HOSTS, *_OTHER_EVENTS), INFRASTRUCTURE) | {"task_set_aside": TASK}
 _CLASS_OF_BLAME = {Blame.INFRA: INFRASTRUCTURE, Blame.POLICY: POLICY, Blame.TASK: TASK}
@@ -37,7 +37,7 @@ _WORST, _MAX_TEXT = 10, 300
 class Kind:
     count: int = 0
     rate: float | None = None
-    """For each rollout."""
+    """For each episode."""
     example: str = ""
     """The last one's message."""
 
@@ -47,7 +47,7 @@ class Culprit:
     name: str
     failed: int
     of: int
-    """Rollouts for a task or an image; sandboxes that were asked for, for a host."""
+    """Episodes for a task or an image; sandboxes that were asked for, for a host."""
     mostly: str
     last_command: str | None
 
@@ -58,18 +58,18 @@ class Failures:
     run_dir: str
     state: State
     attempts: int
-    rollouts: int
+    episodes: int
     """Episodes that came to an end. Those that the run cancelled are counted apart."""
     cancelled: int
     excluded: int
     recovered: int
     restarted: int
-    """A rollout counts in one of these three at most, by its final fate."""
+    """An episode counts in one of these three at most, by its final fate."""
     outcomes: dict[str, int]
     ended_by: dict[str, int]
-    """By class, the rollouts that it ended. For `fatal`, the attempts."""
+    """By class, the episodes that it ended. For `fatal`, the attempts."""
     kinds: dict[str, dict[str, Kind]]
-    """By class. One rollout can meet several kinds, and one kind several times."""
+    """By class. One episode can meet several kinds, and one kind several times."""
     worst_tasks: list[Culprit]
     worst_images: list[Culprit]
     worst_hosts: list[Culprit]
@@ -220,10 +220,10 @@ class FailureReader:
         ended_by = dict.fromkeys(CLASSES, 0) | {FATAL: sum(kind.count for kind in self._kinds[FATAL].values())}
         for outcome in outcomes.keys() & _OUTCOMES:
             ended_by[_OUTCOMES[outcome][0]] += outcomes[outcome]
-        rollouts = outcomes.total()
+        episodes = outcomes.total()
         kinds = {
             group: {
-                name: Kind(kind.count, kind.count / rollouts if rollouts else None, kind.example)
+                name: Kind(kind.count, kind.count / episodes if episodes else None, kind.example)
                 for name, kind in sorted(found.items(), key=lambda item: -item[1].count)
             }
             for group, found in self._kinds.items()
@@ -236,7 +236,7 @@ class FailureReader:
             run_dir=str(self._run.path),
             state=history.state,
             attempts=len(history.attempts),
-            rollouts=rollouts,
+            episodes=episodes,
             cancelled=cancelled,
             excluded=self._excluded,
             recovered=self._recovered,

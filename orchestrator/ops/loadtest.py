@@ -82,7 +82,7 @@ def plan_load(config: Config, load: Load) -> Plan:
     task = Task("load", "terminal", ({"role": "user", "content": "Count."},), {"tests/test.sh": File(test.encode())})
     changes = {
         "engine": {"kind": "scripted", "script": script, "latency": load.think, "count": 1},
-        "env": {"kind": "terminal", "max_turns": load.turns, "actions": "fenced", "reward": None},
+        "env": {"kind": "terminal", "max_turns": load.turns, "action_format": "fenced", "reward": None},
         "rollout": {"max_tokens": 1 << 30, "turn_tokens": 1024},
         "run": {"device": "cpu"},
     }

@@ -37,14 +37,14 @@ async def _from_stdin(read: Callable[[], str]) -> str:
 def _interactive(task: Task) -> Actions:
     # Unbuffered, because a thread that is blocked in a buffered read aborts the interpreter's exit.
     stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
-    hint = "Type your answer, then Ctrl-D." if task.env == "code" else "Type one command a line; Ctrl-D submits."
+    hint = "Type your answer, then Ctrl-D." if task.kind == "code" else "Type one command a line; Ctrl-D submits."
     first = True
 
     async def next_action(messages: Sequence[Message]) -> str | None:
         nonlocal first
         print(printable(messages[-1]["content"]) + (f"\n\n{hint}" if first else ""), file=sys.stderr)
         first = False
-        if task.env == "code":
+        if task.kind == "code":
             return await _from_stdin(lambda: stdin.readall().decode(errors="replace"))
         while True:
             print("$ ", end="", file=sys.stderr, flush=True)
@@ -69,9 +69,9 @@ async def play(
         actions = scripted(*(turn["command"] for turn in stored["turns"] if turn["command"] is not None))
     else:
         task = _choose(tasks, task_id)
-        if commands and task.env == "code":
+        if commands and task.kind == "code":
             raise BadInputError(f"-c: {task.id} is a code task, which takes --answer FILE.")
-        if answer is not None and task.env == "terminal":
+        if answer is not None and task.kind == "terminal":
             raise BadInputError(f"--answer: {task.id} is a terminal task, which takes -c COMMAND.")
         actions = scripted(answer) if answer is not None else scripted(*commands) if commands else _interactive(task)
     async with Player.for_tasks(config, [task]) as player:

@@ -75,7 +75,9 @@ class Player:
             plain = {"kind": "auto", "agent": None, "command": None, "command_timeout": None}
             config = config.model_copy(update={"env": config.env.model_copy(update=plain)})
         env = with_env_kind(config, tasks).env
-        env = env.model_copy(update={"actions": "tools"} | ({"max_turns": _NO_LIMIT} if env.kind == "terminal" else {}))
+        env = env.model_copy(
+            update={"action_format": "tools"} | ({"max_turns": _NO_LIMIT} if env.kind == "terminal" else {})
+        )
         environment = LoadedEnvironment(env)
         config = with_backend_for(config, environment)
         tags = {"app": config.sandbox.app, "run": uuid.uuid4().hex[:16]}

@@ -9,17 +9,17 @@ from orchestrator.pool.environment_pool import EnvironmentPool
 
 class Pools:
     def __init__(self) -> None:
-        self.by_source: dict[str, EnvironmentPool] = {}
+        self.by_environment: dict[str, EnvironmentPool] = {}
 
     def __iter__(self) -> Iterator[EnvironmentPool]:
-        return iter(self.by_source.values())
+        return iter(self.by_environment.values())
 
     async def run(self, task: Task, assignment: Assignment, shared_task: Any = None) -> Episode:
-        return await self.by_source[task.source].run(task, assignment, shared_task)
+        return await self.by_environment[task.environment].run(task, assignment, shared_task)
 
     def stop(self, reason: Exception) -> None:
         for pool in self:
             pool.stop(reason)
 
     def describe(self) -> str:
-        return "; ".join(f"{source}: " * bool(source) + pool.describe() for source, pool in self.by_source.items())
+        return "; ".join(f"{source}: " * bool(source) + pool.describe() for source, pool in self.by_environment.items())

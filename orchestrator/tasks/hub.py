@@ -60,7 +60,7 @@ def download_task_data(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, TASK_DATA, repo_type="dataset"))
     except Exception as error:
-        raise _not_found(f"tasks.data: {name}", f"{TASK_DATA} of that dataset", error) from None
+        raise _not_found(f"tasks.folders: {name}", f"{TASK_DATA} of that dataset", error) from None
 
 
 def _not_found(name: str, what: str, error: Exception) -> BadInputError:

@@ -143,14 +143,14 @@ def _links_tasks(folder: Path) -> bool:
 
 
 def _read_row_files(files: list[Path], data: Path | None, settings: TaskSettings, plain: bool) -> Iterator[Task]:
-    data = Path(os.path.expanduser(settings.data)) if settings.data else data
+    data = Path(os.path.expanduser(settings.folders)) if settings.folders else data
 
     @cache
     def folders(data: Path) -> dict[str, TaskFolder]:
-        if settings.data and is_on_the_hub(settings.data):
-            data = download_task_data(settings.data)
+        if settings.folders and is_on_the_hub(settings.folders):
+            data = download_task_data(settings.folders)
         if not data.exists():
-            raise BadInputError(f"tasks.data: {data}: no such file or folder.")
+            raise BadInputError(f"tasks.folders: {data}: no such file or folder.")
         return {folder.name: folder for folder in _task_folders(data, settings)}
 
     for row in itertools.chain.from_iterable(read_rows(file, settings) for file in files):
@@ -161,7 +161,9 @@ def _read_row_files(files: list[Path], data: Path | None, settings: TaskSettings
         elif "messages" not in row.fields:
             raise _unknown_format(row)
         elif data is None:
-            raise row.error(f"tmax rows need their task folders, and no {TASK_DATA} lies beside them. Set tasks.data")
+            raise row.error(
+                f"tmax rows need their task folders, and no {TASK_DATA} lies beside them. Set tasks.folders"
+            )
         else:
             yield tmax_task(row, folders(data), settings)
 

@@ -12,7 +12,7 @@ class TaskSettings(Settings):
     path: str = Field("", description="A task file, folder or archive, a Hub dataset's name, or `builtin:NAME`.")
     split: str = Field("train", description="Which files to read from a dataset that has several splits.")
     subset: str | None = Field(None, description="Which folder to read from a dataset that has several.")
-    data: str | None = Field(
+    folders: str | None = Field(
         None,
         description="The task folders of tmax rows: a folder, an archive or a Hub dataset. Unset: `task-data.tar.gz` "
         "beside the rows.",

@@ -19,7 +19,7 @@ FORMAT = 1
 
 _WORTH_A_WARNING = {
     "worker_lost": "Env worker {worker} was lost, and is being replaced: {error}",
-    "engine_given_up": "Engine {engine} was given up, and is being replaced: {error}",
+    "engine_lost": "Engine {engine} was lost, and is being replaced: {error}",
     "task_set_aside": "Task {task_id} is set aside: {error}",
     "checkpoint_skipped": "The checkpoint of step {step} is skipped: {error}",
     "warning": "{message}",

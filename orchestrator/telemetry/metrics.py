@@ -8,10 +8,11 @@ from actors.records import Blame, Outcome
 from orchestrator.pool.budget import Budget
 from orchestrator.pool.environment_pool import EnvironmentPool
 from orchestrator.pool.pools import Pools
-from orchestrator.rollouts import Harvest, Tally
+from orchestrator.rollouts import Harvest
 from orchestrator.scheduler import Fate
 from orchestrator.telemetry.bottleneck import WORDS, limiting_stage
 from orchestrator.telemetry.journal import FORMAT
+from orchestrator.telemetry.tally import Tally
 from orchestrator.telemetry.watchdog import Watchdog
 
 Row = dict[str, float]
@@ -104,8 +105,8 @@ class Metrics:
         stage = limiting_stage(busy, seconds["rollouts"], stale_share, tally.stage_seconds)
         row |= {f"limited_by/{name}": int(name == stage) for name in WORDS}
         row["time/saving"] += seconds["checkpoint"]
-        for source, pool in self._pools.by_source.items():
-            row |= _pool_metrics(tally.by_source[source], pool)
+        for source, pool in self._pools.by_environment.items():
+            row |= _pool_metrics(tally.by_environment[source], pool)
         self._send(step, row)
 
     def _send(self, step: int, row: Row) -> None:

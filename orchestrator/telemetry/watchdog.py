@@ -12,9 +12,9 @@ from typing import Self
 from pydantic import Field
 
 from actors.errors import RunError
+from actors.records import Emit
 from actors.settings import Duration, Settings
 from actors.stacks import format_stacks
-from actors.worker.supplier import Emit
 
 log = logging.getLogger("sandloop")
 
@@ -23,7 +23,7 @@ class WatchdogSettings(Settings):
     stall_after: Duration = Field(
         1800, description="After this long in one phase, and each time again, stacks are dumped."
     )
-    report_every: Duration = Field(120, description="How often a long phase says what it is waiting for.")
+    report_interval: Duration = Field(120, description="How often a long phase says what it is waiting for.")
 
 
 class Watchdog:
@@ -69,13 +69,13 @@ class Watchdog:
 
     def _watch(self) -> None:
         settings, watched, reports, dumps = self._settings, self.current, 0, 0
-        while not self._closed.wait(min(1, settings.stall_after / 4, settings.report_every / 4)):
+        while not self._closed.wait(min(1, settings.stall_after / 4, settings.report_interval / 4)):
             if self.current != watched:
                 watched, reports, dumps = self.current, 0, 0
             name, waited = watched[0], time.monotonic() - watched[1]
             try:
-                if waited // settings.report_every > reports:
-                    reports = int(waited // settings.report_every)
+                if waited // settings.report_interval > reports:
+                    reports = int(waited // settings.report_interval)
                     log.info("Still in the %s phase after %.0f s: %s.", name, waited, self.describe())
                 if waited // settings.stall_after > dumps:
                     dumps = int(waited // settings.stall_after)

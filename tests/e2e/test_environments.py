@@ -26,7 +26,7 @@ def test_environments_are_mixed_by_weight_with_their_own_pools_and_metrics_and_r
     (tmp_path / "mix.toml").write_text(MIX)
     write_rows(tmp_path / "sums.jsonl", *({"prompt": f"{n} + {42 - n}?"} for n in range(8)))
     settings = scripted | {"grpo.prompts_per_step": 4, "grpo.active_sampling": False, "grpo.async_steps": 0}
-    settings |= {"eval.holdout": 0.25, "eval.samples": 8, "pool.size": 5}
+    settings |= {"eval.held_out_share": 0.25, "eval.samples": 8, "pool.size": 5}
     Run(tmp_path, "train", "mix.toml", settings=settings | {"run.steps": 2}).finish()
     refused = Run(tmp_path, "train", "mix.toml", settings=settings | {"environments.sums.weight": 2}).finish(2)
     assert "environments.sums.weight was 1.0, and is 2.0" in refused.stderr

@@ -63,7 +63,7 @@ def test_cost_and_failures_agree_with_the_services_own_books(tmp_path, sandloop,
         "policy": {"no_reward": faults["ungraded"]},
         "task": {"excluded_task_broken": books.count("TaskBrokenError")},
     }
-    assert [found[name] for name in ("rollouts", "recovered", "restarted", "excluded")] == [25, 3, 1, 2]
+    assert [found[name] for name in ("episodes", "recovered", "restarted", "excluded")] == [25, 3, 1, 2]
     failing = {"mortal", "forgetful", "unpullable", "missing", "ungraded"}
     for worst in (found["worst_tasks"], found["worst_images"]):
         assert len(worst) == 8 and {one["name"].partition("-")[0] for one in worst} == failing
@@ -99,7 +99,7 @@ async def test_a_load_test_reads_while_it_runs_after_kill_9_and_after_another_at
 
 @pytest.mark.slow
 def test_a_training_run_emits_each_metric_of_the_dashboard_and_agrees_with_its_readers(tmp_path, sandloop, scripted):
-    run = Run(tmp_path, "train", settings=scripted | {"eval.holdout": 0.25, "sandbox.usd_per_hour": 3}).finish()
+    run = Run(tmp_path, "train", settings=scripted | {"eval.held_out_share": 0.25, "sandbox.usd_per_hour": 3}).finish()
     emitted = {name for row in run.metrics for name in row}
     for panel in (panel for panels in SECTIONS.values() for panel in panels):
         plotted = {name.replace("*", "terminal") for name in panel.metrics}

@@ -38,7 +38,7 @@ async def test_a_run_that_is_stopped_and_resumed_ends_with_the_very_model_of_one
 ):
     pytest.importorskip("wandb", reason="wandb is not installed")
     settings = scripted | {"run.steps": 6, "grpo.async_steps": 0, "learner.learning_rate": 1e-3, "engine.latency": 0.3}
-    settings |= {"eval.holdout": 0.25, "eval.every": 1, "wandb.enabled": True, "grpo.active_sampling": False}
+    settings |= {"eval.held_out_share": 0.25, "eval.every": 1, "wandb.enabled": True, "grpo.active_sampling": False}
     (tmp_path / "straight").mkdir()
     straight = Run(tmp_path / "straight", "train", settings=settings).finish()
     with Run(tmp_path, "train", settings=settings) as first:

@@ -104,7 +104,7 @@ def test_an_error_in_weight_sync_ends_the_run_and_leaves_no_side_waiting(joined,
 
 @pytest.mark.slow
 async def test_a_stalled_run_says_what_it_waits_for_and_dumps_every_actors_stacks(joined, tmp_path, scripted):
-    settings = {"engine.latency": 600, "watchdog.stall_after": 3, "watchdog.report_every": 1}
+    settings = {"engine.latency": 600, "watchdog.stall_after": 3, "watchdog.report_interval": 1}
     with Run(tmp_path, "train", settings=scripted | settings) as run:
         await eventually(
             lambda: run.stderr.partition("s in the rollouts phase. Driver")[2].count("Stacks of env") >= 2, 180
@@ -127,7 +127,7 @@ def test_a_frozen_or_hung_engine_is_given_up_and_the_run_goes_on(joined, tmp_pat
     engine = {"engine.kind": f"tests.support.plugins:{kind}", "engine.count": 2, "engine.timeout": 3}
     engine["engine.options"] = {"file": str(tmp_path / "frozen")}
     run = Run(tmp_path, "train", settings=scripted | engine).finish()
-    assert len(run.events("engine_given_up")) == 1 and not run.processes()
+    assert len(run.events("engine_lost")) == 1 and not run.processes()
     assert {event["outcome"] for event in run.events("episode_ended")} == {"submitted"}
 
 

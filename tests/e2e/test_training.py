@@ -36,7 +36,7 @@ def assert_advantages_are_centered_over_episodes(rows):
 def test_a_run_leaves_a_whole_and_consistent_folder_and_nothing_else(tmp_path, scripted):
     pytest.importorskip("wandb", reason="wandb is not installed")
     settings = scripted | {
-        "eval.holdout": 0.25,
+        "eval.held_out_share": 0.25,
         "eval.every": 2,
         "wandb.enabled": True,
         "pool.workers": 2,
@@ -189,7 +189,7 @@ def test_training_runs_on_mbpp(joined, tmp_path, shared_data, smollm):
     settings = {
         "tasks.path": shared_data / "mbpp" / "sanitized-mbpp.json",
         "rollout.turn_tokens": 64,
-        "env.rewards": "shaped",
+        "env.code_rewards": "shaped",
     }
     run = Run(
         tmp_path,

@@ -119,7 +119,7 @@ def test_vllm_follows_the_learner_through_a_run(tmp_path, architecture, gpus, se
     # Steps so large that weights which did not arrive would show.
     usual |= {"model.fp32_head": True, "learner.learning_rate": 0.01, "grpo.async_steps": 0, "engine.max_drift": 0.1}
     run = Run(tmp_path, "train", "quickstart", settings=usual | settings).finish()
-    assert not run.events("engine_given_up") and not run.processes()
+    assert not run.events("engine_lost") and not run.processes()
     steps = [row for row in run.metrics if row["training_step"]]
     assert len(steps) == 3 and all(row["optim/grad_norm"] > 0 for row in steps)
     assert all(row["debug/vllm_vs_local_logprob_diff_mean"] < 0.1 > row["debug/weight_sync_drift"] for row in steps)

@@ -16,7 +16,7 @@ def test_pass_at_k_and_the_mean_leave_excluded_episodes_out():
 
 def test_held_out_tasks_and_their_copies_are_never_trained_whatever_the_order():
     tasks = [Task(f"{n}{copy}", "code", ()) for n in range(100) for copy in ("", "#2")]
-    train, held = hold_out(tasks, EvalSettings(holdout=0.1))
+    train, held = hold_out(tasks, EvalSettings(held_out_share=0.1))
     assert (len(train), len(held)) == (180, 20)
     assert not {task.id.split("#")[0] for task in train} & {task.id.split("#")[0] for task in held}
-    assert hold_out(tasks[::-1], EvalSettings(holdout=0.1))[1] == held[::-1]
+    assert hold_out(tasks[::-1], EvalSettings(held_out_share=0.1))[1] == held[::-1]

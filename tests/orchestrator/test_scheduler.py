@@ -211,7 +211,9 @@ def test_through_crashes_and_resumes_each_group_gets_one_fate_and_the_tasks_keep
 def two_environments(**settings):
     bench, grpo = Bench(), GrpoSettings(**{"prompts_per_step": 4, "async_steps": 0} | settings)
     tasks = [
-        Task(f"{name}/{n}", "terminal", (), source=name) for name, size in (("a", 5), ("b", 900)) for n in range(size)
+        Task(f"{name}/{n}", "terminal", (), environment=name)
+        for name, size in (("a", 5), ("b", 900))
+        for n in range(size)
     ]
     bench.scheduler = Scheduler(tasks, grpo, 100, 0, lambda: bench.now, {"a": 3, "b": 1})
     bench.start, bench.take, bench.advance = (
@@ -234,4 +236,4 @@ def test_environments_are_drawn_by_weight_whatever_their_sizes_and_across_a_resu
 def test_one_environment_that_is_broken_or_down_stops_the_run_though_the_other_works(results, reason):
     bench = two_environments(outage_timeout=600)
     with pytest.raises(RunError, match=reason):
-        bench.run(lambda order: results if order.task.source == "b" else SPREAD)
+        bench.run(lambda order: results if order.task.environment == "b" else SPREAD)

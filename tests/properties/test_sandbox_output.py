@@ -17,7 +17,7 @@ from actors.sandboxes.hosted.scripts import Run
 from actors.sandboxes.images import pull_for, qualified
 from actors.sandboxes.local.channel import Channel
 from actors.sandboxes.protocol import CommandResult
-from actors.worker.journal import Command, Scripts
+from actors.worker.replay import Command, Scripts
 from tests.properties.strategies import damaged, examples, mixtures, names
 
 results = st.builds(CommandResult, st.integers(0, 255), st.binary(max_size=40), st.binary(max_size=40))

@@ -106,7 +106,7 @@ def test_a_damaged_file_gives_tasks_or_is_refused_by_its_name(tmp_path, data):
 def test_a_row_with_any_one_odd_value_gives_a_task_or_is_refused_by_its_line(tmp_path, schema):
     data = str(write_task_folders(tmp_path / "folders", count=1)) if schema == "tmax" else None
     loaded = [
-        loads_or_is_refused(write_rows(tmp_path / "t.jsonl", row), schema == "plain", data=data)
+        loads_or_is_refused(write_rows(tmp_path / "t.jsonl", row), schema == "plain", folders=data)
         for row in (SOUND_ROWS[schema], *with_one_odd_value(SOUND_ROWS[schema]))
     ]
     assert loaded[0] and not all(loaded)

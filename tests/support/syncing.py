@@ -16,7 +16,7 @@ from tests.support.learning import TEMPERATURE
 @contextlib.asynccontextmanager
 async def synced(name, engine, learner=(), dtype="auto", env=()):
     model, hardware, events = ModelSettings(name=name, dtype=dtype, fp32_head=True), Hardware(sharing=2), []
-    spec = EngineSpec(EngineSettings(cache="64MB", **engine), model, hardware, 512, TEMPERATURE)
+    spec = EngineSpec(EngineSettings(cache_size="64MB", **engine), model, hardware, 512, TEMPERATURE)
     settings = LearnerSettings(**{"learning_rate": 0.01} | dict(learner))
     options = {"num_cpus": 0} | ({"runtime_env": {"env_vars": dict(env)}} if env else {})
     engines = EngineGroup(spec, lambda name, **fields: events.append({"event": name} | fields), lambda _: options)

@@ -40,7 +40,7 @@ def _instruction(task: Task) -> str:
         text = text_of(next((m["content"] for m in reversed(task.messages) if m["role"] == "user"), ""))
     except RefusedError as error:
         raise TaskBrokenError(f"its instruction is not text: {error}") from None
-    return f"{text}\n\nWrite your code to the file {SOLUTION_FILE}." if task.env == "code" else text
+    return f"{text}\n\nWrite your code to the file {SOLUTION_FILE}." if task.kind == "code" else text
 
 
 class AgentEnvironment:
@@ -59,13 +59,16 @@ class AgentEnvironment:
         self.host_paths = self._copy.paths if self._copy else ()
         self._command, self._variables = settings.command or "", dict[str, str]()
         if self._preset:
-            start, own = self._preset.start(settings.slim), shlex.quote(self._copy.executable if self._copy else "")
+            start, own = (
+                self._preset.start(settings.slim_agent),
+                shlex.quote(self._copy.executable if self._copy else ""),
+            )
             self._program = own if settings.agent_path else f'"$(type -P {self._preset.program} || echo {own})"'
             self._command, self._variables = f"exec {self._program} {start.arguments}", start.variables
 
     async def set_up(self, task: Task, sandbox: EpisodeSandbox) -> None:
-        if task.env in ("terminal", "code"):
-            await (self._terminal if task.env == "terminal" else self._code).set_up(task, sandbox)
+        if task.kind in ("terminal", "code"):
+            await (self._terminal if task.kind == "terminal" else self._code).set_up(task, sandbox)
         if self._preset and (await sandbox.run(f"[ -x {self._program} ]", timeout=_CALL_TIMEOUT)).exit_code:
             if not self._copy:
                 raise TaskBrokenError(
@@ -75,7 +78,7 @@ class AgentEnvironment:
             await self._copy.upload_to(sandbox)
 
     async def rollout(self, task: Task, sandbox: EpisodeSandbox, generate: Generate) -> Grade:
-        settings, start = self._settings, start_folder(task, sandbox) if task.env == "terminal" else "."
+        settings, start = self._settings, start_folder(task, sandbox) if task.kind == "terminal" else "."
         session = Session(generate, settings.max_turns_for(task), settings.on_malformed_call == "tell")
         script = launch_script(self._command, _instruction(task), start)
         await sandbox.ready()
@@ -88,9 +91,9 @@ class AgentEnvironment:
         outcome = Outcome.TIME_LIMIT if result.timed_out else session.limit or Outcome.SUBMITTED
         if not settings.grades(outcome):
             return Grade(self.lowest_reward, outcome)
-        if task.env == "code":
+        if task.kind == "code":
             return replace(await self._judge_code(task, sandbox, session), outcome=outcome)
-        if task.env == "terminal":
+        if task.kind == "terminal":
             output = result.stdout if session.last_result is None else session.last_result.encode(errors="replace")
             return Grade(await grade(task, sandbox, start, output, settings.grader_timeout_for(task)), outcome)
         return Grade(0.0, outcome)  # `env.reward` grades a task without tests.

@@ -26,7 +26,7 @@ class Preset:
     program: str
     install: str
     start: Callable[[bool], Start]
-    """Takes `env.slim`."""
+    """Takes `env.slim_agent`."""
 
 
 def _opencode(slim: bool) -> Start:

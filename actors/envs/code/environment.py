@@ -63,7 +63,7 @@ class CodeEnvironment:
 
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings
-        self._rewards = _REWARDS[settings.rewards]
+        self._rewards = _REWARDS[settings.code_rewards]
         self.lowest_reward = min(self._rewards.values())
         self._harness = f"exec python3 -I -c {shlex.quote(Path(harness.__file__).read_text())}"
 

@@ -15,7 +15,7 @@ def run(arguments: Namespace, overrides: Overrides) -> Result:
     config = load_config(arguments.config, overrides)
     if arguments.dry_run:
         return settings_of(plan_evaluation(config, download=False))
-    result, folder = jobs.evaluate(config)
+    result = jobs.evaluate(config)
     width = max(len(task.id) for task in result.tasks)
     worst_first = sorted(result.tasks, key=lambda task: (task.mean_reward is not None, task.mean_reward))
     lines = listed(
@@ -29,6 +29,6 @@ def run(arguments: Namespace, overrides: Overrides) -> Result:
     ]
     lines += [
         "  ".join(f"pass@{k} {chance:.2f}" for k, chance in result.pass_at.items()),
-        f"Episodes: {folder}/episodes",
+        f"Episodes: {result.run_dir}/episodes",
     ]
-    return Result(asdict(result) | {"run_dir": str(folder)}, "\n".join(lines), ok=result.mean_reward is not None)
+    return Result(asdict(result), "\n".join(lines), ok=result.mean_reward is not None)

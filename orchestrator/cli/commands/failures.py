@@ -32,7 +32,7 @@ def _culprits(title: str, of: str, culprits: list[Culprit]) -> list[str]:
 
 def _text(runs: Sequence[Failures]) -> str:
     def row(label: str, count: Callable[[Failures], int], rated: bool = True) -> list[str]:
-        pairs = ((f"{count(run):,}", share(count(run), run.rollouts) * rated) for run in runs)
+        pairs = ((f"{count(run):,}", share(count(run), run.episodes) * rated) for run in runs)
         return [label, *(text for pair in pairs for text in pair)]
 
     def of_kind(group: str, kind: str) -> Callable[[Failures], int]:
@@ -43,16 +43,16 @@ def _text(runs: Sequence[Failures]) -> str:
 
     names = [run.name if len({run.name for run in runs}) == len(runs) else run.run_dir for run in runs]
     rows = [
-        ["", *(text for name in names for text in (name, "a rollout"))],
+        ["", *(text for name in names for text in (name, "an episode"))],
         ["state", *(text for run in runs for text in (run.state + attempts(run.attempts), ""))],
-        row("rollouts", lambda run: run.rollouts, rated=False),
+        row("episodes", lambda run: run.episodes, rated=False),
         row("  recovered", lambda run: run.recovered),
         row("  restarted", lambda run: run.restarted),
         row("  excluded", lambda run: run.excluded),
     ]
     for group in CLASSES:
         rows.append(
-            row(f"{group}: {'attempts' if group == FATAL else 'rollouts'} ended", ended_by(group), group != FATAL)
+            row(f"{group}: {'attempts' if group == FATAL else 'episodes'} ended", ended_by(group), group != FATAL)
         )
         kinds = dict.fromkeys(kind for run in runs for kind in run.kinds[group])
         rows += [row(f"  {kind}", of_kind(group, kind), group != FATAL) for kind in kinds]
@@ -63,8 +63,8 @@ def _text(runs: Sequence[Failures]) -> str:
         if examples:
             lines += ["", f"Last messages{where}"]
             lines += [f"  {kind}: {text}" for kind, text in examples]
-        lines += _culprits(f"Worst tasks{where}", "rollouts", run.worst_tasks)
-        lines += _culprits(f"Worst images{where}", "rollouts", run.worst_images)
+        lines += _culprits(f"Worst tasks{where}", "episodes", run.worst_tasks)
+        lines += _culprits(f"Worst images{where}", "episodes", run.worst_images)
         lines += _culprits(f"Worst hosts{where}", "sandboxes", run.worst_hosts)
         lines += [HOSTS_ARE_WORKERS] * bool(run.worst_hosts and run.hosts_are_workers)
         lines += unreadable(run.run_dir, run.unreadable_lines)

@@ -12,7 +12,7 @@ from orchestrator.compat.grpo_fast.untranslated import NO_EFFECT, UNSUPPORTED
 
 PROMPT_FILE = "--system_prompt_override_file"
 BACKEND = "tool_configs.backend"
-COMMON_RULES = {"env.grade_at_limit": False, "eval.holdout": 0}
+COMMON_RULES = {"env.grade_at_limit": False, "eval.held_out_share": 0}
 """What grpo_fast does whatever the flags: it grades only on submit, and trains on every task."""
 
 # fmt: off
@@ -119,7 +119,7 @@ _LEARNING = [
 _TOOL = [
     sets("--tools", [], {"env.kind": of("--tools", lambda tools: "terminal" if tools else None)},
          choices=(["swerl_vanillux_sandbox"], ["swerl_sandbox"])),
-    sets("--tool_parser_type", "legacy", {"env.actions": looked_up("--tool_parser_type", rules.PARSERS)},
+    sets("--tool_parser_type", "legacy", {"env.action_format": looked_up("--tool_parser_type", rules.PARSERS)},
          choices=tuple(rules.PARSERS)),
     sets("--tool_configs", [], {}, "one JSON object, with the keys below"),
     sets(BACKEND, "docker", {"sandbox.backend": of(BACKEND, str), "sandbox.network": rules.network},
@@ -129,8 +129,8 @@ _TOOL = [
     sets("tool_configs.timeout", 120.0, "env.command_timeout"),
     sets("tool_configs.test_timeout", 600.0, {"env.grader_timeout": rules.grader_timeout}, "at least 600",
          idle=lambda values: "tests get at least 600 s" * (values["tool_configs.test_timeout"] < 600)),
-    sets("tool_configs.task_data_dir", "", {"tasks.data": datasets.task_data}),
-    sets("tool_configs.task_data_hf_repo", "", {"tasks.data": datasets.task_data},
+    sets("tool_configs.task_data_dir", "", {"tasks.folders": datasets.task_data}),
+    sets("tool_configs.task_data_hf_repo", "", {"tasks.folders": datasets.task_data},
          "if that folder is not there, and this is not the dataset itself"),
     sets("tool_configs.tool_call_format_error_feedback", False,
          {"env.on_malformed_call":

@@ -52,7 +52,7 @@ class Draft:
         config = self.config
         paths = {"model.name": config.model.name, "eval.path": config.eval.path}
         for source, part in config.parts().items():
-            paths |= {_key(source, "tasks.path"): part.tasks.path, _key(source, "tasks.data"): part.tasks.data}
+            paths |= {_key(source, "tasks.path"): part.tasks.path, _key(source, "tasks.folders"): part.tasks.folders}
         return {key: path for key, path in paths.items() if path and not self.load_tests}
 
 

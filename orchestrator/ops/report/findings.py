@@ -14,7 +14,7 @@ from orchestrator.ops.report.facts import Facts, qualified
 from orchestrator.telemetry.bottleneck import PHASES
 from orchestrator.telemetry.saved_run import State
 
-# Shares of rollouts or of time, from which a finding is worth the reader's attention.
+# Shares of episodes or of time, from which a finding is worth the reader's attention.
 _MANY_EXCLUDED, _MANY_DEATHS, _MANY_FAULTS, _MUCH_TIME = 0.02, 0.05, 0.1, 0.25
 # Engine and learner differ by about 0.01 to 0.1 in bfloat16, and by more than 1 when weights are out of date.
 _LOGPROB_GAP = 0.3
@@ -62,24 +62,24 @@ def _about_its_end(facts: Facts) -> Iterator[Finding]:
         yield Finding(f"Stalls: {stalls:,}, the last in the {phase} phase.", "The run's stderr has every stack.")
 
 
-def _about_rollouts(facts: Facts) -> Iterator[Finding]:
-    found, rollouts = facts.failures, max(facts.failures.rollouts, 1)
+def _about_episodes(facts: Facts) -> Iterator[Finding]:
+    found, episodes = facts.failures, max(facts.failures.episodes, 1)
     where = "the service's own records" if found.hosts_are_workers else "the worst hosts below"
-    if (share := found.ended_by[INFRASTRUCTURE] / rollouts) >= _MANY_EXCLUDED:
+    if (share := found.ended_by[INFRASTRUCTURE] / episodes) >= _MANY_EXCLUDED:
         kind = next(name for name in found.kinds[INFRASTRUCTURE] if name.startswith("excluded_"))
-        what = f"{share:.1%} of rollouts were lost to the infrastructure, mostly as {kind.removeprefix('excluded_')}."
+        what = f"{share:.1%} of episodes were lost to the infrastructure, mostly as {kind.removeprefix('excluded_')}."
         yield Finding(what, f"See the worst images and {where}, and run `sandloop doctor`.", share >= _MANY_FAULTS)
-    if (deaths := facts.count("sandbox_died")) / rollouts >= _MANY_DEATHS:
-        what = f"{counted(deaths, 'sandbox')} died. Of the rollouts, {found.recovered:,} recovered and "
+    if (deaths := facts.count("sandbox_died")) / episodes >= _MANY_DEATHS:
+        what = f"{counted(deaths, 'sandbox')} died. Of the episodes, {found.recovered:,} recovered and "
         what += f"{found.restarted:,} restarted."
         key, names = "sandbox.faults.mean_life", facts.run.environments or [""]
         injected = [qualified(key, name) for name in names if facts.run.setting(key, name)]
         yield Finding(what, f"{injected[0]} injects such deaths." if injected else f"See {where}.")
-    if (share := found.ended_by[POLICY] / rollouts) >= _MANY_FAULTS:
-        what = f"{share:.0%} of rollouts ended by the policy's fault, mostly as {next(iter(found.kinds[POLICY]))}."
+    if (share := found.ended_by[POLICY] / episodes) >= _MANY_FAULTS:
+        what = f"{share:.0%} of episodes ended by the policy's fault, mostly as {next(iter(found.kinds[POLICY]))}."
         yield Finding(what, "Read some below, and see whether the timeouts and limits suit the tasks.")
     if broken := found.ended_by[TASK]:
-        what = f"{counted(broken, 'rollout')} met a broken task. Tasks set aside: {facts.count('task_set_aside'):,}."
+        what = f"{counted(broken, 'episode')} met a broken task. Tasks set aside: {facts.count('task_set_aside'):,}."
         yield Finding(what, "`sandloop check` says what is wrong with each.")
     if leaked := facts.cost.parts["leaked"].sandbox_hours:
         what = f"{counted(facts.cost.leaked_sandboxes, 'sandbox')} leaked, for {hours(leaked)} sandbox-hours"
@@ -108,5 +108,5 @@ def _about_learning(facts: Facts) -> Iterator[Finding]:
 
 def findings_in(facts: Facts) -> list[Finding]:
     """The grave ones first."""
-    found = [*_about_its_end(facts), *_about_rollouts(facts), *_about_learning(facts)]
+    found = [*_about_its_end(facts), *_about_episodes(facts), *_about_learning(facts)]
     return sorted(found, key=lambda finding: not finding.grave)

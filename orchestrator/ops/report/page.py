@@ -67,11 +67,11 @@ def _tiles(facts: Facts) -> list[tuple[str, str, str]]:
     if len(held_out) > 1:
         tiles.append(("Held-out reward", f"{held_out[0]:.2f} → {held_out[-1]:.2f}", "first and last"))
     elif rewards.size:
-        tiles.append(("Mean reward", f"{rewards.mean():.2f}", "of all graded rollouts"))
+        tiles.append(("Mean reward", f"{rewards.mean():.2f}", "of all graded episodes"))
     deaths = f"{found.recovered:,} recovered, {found.restarted:,} restarted"
     return [
         *tiles,
-        ("Rollouts", f"{found.rollouts:,}", f"{found.excluded:,} excluded"),
+        ("Episodes", f"{found.episodes:,}", f"{found.excluded:,} excluded"),
         ("Sandbox deaths", f"{facts.count('sandbox_died'):,}", deaths),
         (
             "Sandbox-hours",

@@ -48,7 +48,7 @@ async def harness(request, tiny_model, tmp_path_factory):
     if not importlib.util.find_spec(request.param):
         pytest.skip(f"{request.param} is not installed")
     other = save_tiny_model(tmp_path_factory.mktemp("other"), seed=1)
-    spec = EngineSpec(EngineSettings(cache="64MB"), ModelSettings(name=tiny_model), Hardware(sharing=2), 4096)
+    spec = EngineSpec(EngineSettings(cache_size="64MB"), ModelSettings(name=tiny_model), Hardware(sharing=2), 4096)
     engine = resolve("engine.kind", request.param, ENGINES)(spec)
     try:
         yield Harness(engine, await engine.start(), [plain_model(tiny_model), plain_model(other)])

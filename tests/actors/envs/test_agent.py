@@ -40,7 +40,7 @@ async def test_a_real_agent_solves_a_task_in_one_segment_of_exactly_the_sampled_
 
     last = step("Done.", SUBMIT) if agent == "mini-swe-agent" else "<think>\nDone.\n</think>\n\nIt is written."
     script = step("Look.", "cd /app && cat note"), step("Write.", "echo 42 > answer"), last
-    made = rig(*script, agent=require(agent), slim=slim, template="qwen3", rollout={"max_tokens": 200_000})
+    made = rig(*script, agent=require(agent), slim_agent=slim, template="qwen3", rollout={"max_tokens": 200_000})
     episode = await made.run(terminal_task(files={"seeds/note": "a secret wörd"}))
     assert (episode.outcome, episode.reward, len(episode.segments)) == (Outcome.SUBMITTED, 1, 1), episode
     assert len(made.tap.requests) == 3 and "a secret w" in str(episode.segments[0].messages)

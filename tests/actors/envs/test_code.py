@@ -13,7 +13,7 @@ from tests.support.tasks import HUMANEVAL_ROW, MBPP_ROW, write_rows
 def answer(backend_name, tmp_path):
     async def answer(reply, row=HUMANEVAL_ROW, **env):
         (task,) = load_tasks(TaskSettings(path=str(write_rows(tmp_path / "rows.jsonl", row))))
-        return await Rig(backend_name, [reply], kind="code", env={"rewards": "shaped"} | env).run(task)
+        return await Rig(backend_name, [reply], kind="code", env={"code_rewards": "shaped"} | env).run(task)
 
     return answer
 
@@ -29,7 +29,7 @@ def answer(backend_name, tmp_path):
 )
 async def test_rewards_tell_pass_from_fail_from_does_not_parse(answer, reply, shaped, binary):
     assert (await answer(reply)).reward == shaped
-    assert (await answer(reply, rewards="binary")).reward == binary
+    assert (await answer(reply, code_rewards="binary")).reward == binary
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ async def test_aio_confines_uploads_too_and_closes_its_sessions(create, service)
 @on("aio")
 async def test_aio_refuses_a_folder_that_nono_leaves_open(create):
     with pytest.raises(CreateFailedError, match="nono does not confine"):
-        await create(aio={"folder": "/tmp/rollouts"})
+        await create(aio={"dir": "/tmp/rollouts"})
 
 
 @on("apptainer")

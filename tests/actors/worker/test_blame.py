@@ -160,7 +160,7 @@ async def test_a_request_moves_from_a_dead_engine_and_is_excluded_when_none_is_l
 
     rig = Rig(bubblewrap, [SOLVE, DONE])
     rig.engines = {0: dead, 1: rig.engine.generate}
-    assert (await rig.run(terminal_task())).reward == 1 and rig.count("engine_lost") == 1
+    assert (await rig.run(terminal_task())).reward == 1 and rig.count("engine_call_failed") == 1
     rig.engines = {0: dead}
     assert verdict(await rig.run(terminal_task())) == (Outcome.ENGINE_LOST, Blame.INFRA, None)
 

@@ -20,7 +20,7 @@ BAD_INPUT = [
     ("train quickstart --env.kind my.module:Env", "env.kind: cannot load my.module:Env"),
     ("train quickstart --model.name ./nowhere", "model.name: ./nowhere: no such folder"),
     ("train quickstart --env.kind builtins:str", "but it has no lowest_reward"),
-    ("train quickstart --tasks.path code.jsonl --env.rewards shaped --grpo.advantage maxrl", "rewards down to -1"),
+    ("train quickstart --tasks.path code.jsonl --env.code_rewards shaped --grpo.advantage maxrl", "rewards down to -1"),
     ("train quikstart", "quikstart: no such file, and no such built-in recipe"),
     ("train --tasks.path code.jsonl", "model.name: not set"),
     ("eval quickstart --eval.path nowhere.jsonl", "nowhere.jsonl: no such file or folder"),

@@ -57,7 +57,13 @@ def test_omitted_flags_take_grpo_fasts_defaults_not_sandloops():
     expected |= {"grpo.active_sampling": False, "grpo.mask_infra_failed": False, "grpo.old_logprobs": "learner"}
     expected |= {"rollout.temperature": 0.7, "rollout.turn_tokens": 256, "rollout.max_tokens": 512}
     expected |= {"learner.learning_rate": 2e-5, "learner.schedule": "linear", "learner.zero_stage": 0}
-    expected |= {"env.max_turns": 5, "pool.size": 64, "checkpoint.every": 200, "eval.every": 100, "eval.holdout": 0}
+    expected |= {
+        "env.max_turns": 5,
+        "pool.size": 64,
+        "checkpoint.every": 200,
+        "eval.every": 100,
+        "eval.held_out_share": 0,
+    }
     expected |= {"sandbox.backend": "docker", "sandbox.network": True, "sandbox.memory": 4 << 30}
     assert_settings(translated().config, expected)
 
@@ -113,7 +119,7 @@ def test_several_datasets_become_environments_that_share_the_pool():
 
 def test_task_data_comes_from_the_folder_if_it_is_there_and_else_from_the_hub(tmp_path):
     def data(line="", **tool_config):
-        return translated(line, **tool_config).config.tasks.data
+        return translated(line, **tool_config).config.tasks.folders
 
     assert data(task_data_hf_repo="team/tasks") is None
     assert data("--dataset_mixer_eval_list team/held-out 1.0", task_data_hf_repo="team/tasks") == "team/tasks"

@@ -32,7 +32,7 @@ def test_kinds_are_split_by_whose_fault_they_are_and_cancelled_episodes_are_no_f
         "task": {"excluded_task_broken": 1},
     }
     assert run["ended_by"] == {"fatal": 3, "infrastructure": 2, "policy": 2, "task": 1}
-    assert [run[name] for name in ("rollouts", "cancelled", "excluded", "recovered", "restarted")] == [8, 1, 3, 1, 1]
+    assert [run[name] for name in ("episodes", "cancelled", "excluded", "recovered", "restarted")] == [8, 1, 3, 1, 1]
     infrastructure = run["kinds"]["infrastructure"]
     assert infrastructure["create_failed"] == {"count": 4, "rate": 0.5, "example": "HTTP 504"}
     assert infrastructure["excluded_internal_error"]["example"] == "KeyError: 'boom'"
@@ -75,7 +75,7 @@ def test_runs_stand_side_by_side_and_a_models_text_cannot_drive_the_terminal(tmp
     right = write_run(tmp_path / "right", started(), event("service_full"), *[ended()] * 4)
     text = sandloop.text("failures", left, right)
     rows = [re.split(" {2,}", line.strip()) for line in text.splitlines()]
-    assert rows[:2] == [["left", "a rollout", "right", "a rollout"], ["state", "finished", "crashed"]]
+    assert rows[:2] == [["left", "an episode", "right", "an episode"], ["state", "finished", "crashed"]]
     assert ["breaker", "1", "50.0%", "0", "0%"] in rows and ["service_full", "0", "0%", "1", "25.0%"] in rows
     assert ["t forged", "1 of 1", "breaker", r"\x1b[2J\ud800\u202e"] in rows
 

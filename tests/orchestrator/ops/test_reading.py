@@ -68,8 +68,8 @@ def test_secrets_reach_neither_the_journal_nor_the_page(tmp_path, sandloop, monk
     "count",
     [
         lambda run: cost(run, Pricing()).sandboxes,
-        lambda run: failures(run).rollouts,
-        lambda run: read_facts(run, Pricing()).failures.rollouts,
+        lambda run: failures(run).episodes,
+        lambda run: read_facts(run, Pricing()).failures.episodes,
     ],
     ids=READERS,
 )

@@ -74,7 +74,7 @@ def test_what_is_grave_comes_first(tmp_path):
     events += [event("stalled", phase="train"), event("run_ended", 2, ok=False, error="No engine is left.")]
     row = step(1, "learner", **{"optim/grad_norm": float("nan"), "debug/vllm_vs_local_logprob_diff_mean": 1.4})
     findings = verdict_on(facts_of(tmp_path, *events, metrics=[row])).findings
-    expected = ["No engine is left", "12.5% of rollouts were lost", "All 6 rewards are 0", "not finite at step 1"]
+    expected = ["No engine is left", "12.5% of episodes were lost", "All 6 rewards are 0", "not finite at step 1"]
     expected += ["train phase", "1 sandbox died", "mostly as breaker", "broken task", "leaked", "differ by 1.4"]
     assert all(words in finding.what for words, finding in zip(expected, findings, strict=True))
     assert [finding.grave for finding in findings] == [True] * 4 + [False] * 6

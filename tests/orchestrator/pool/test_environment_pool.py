@@ -122,7 +122,7 @@ async def test_cancelling_episodes_that_are_sampling_costs_no_engine():
             for episode in episodes:
                 episode.cancel()
             await eventually(lambda: "(0 sampling" in b.pool.describe())
-    assert not b.logged("engine_lost")
+    assert not b.logged("engine_call_failed")
 
 
 async def test_requests_in_flight_move_on_when_their_engine_dies():

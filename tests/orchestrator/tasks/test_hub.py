@@ -64,10 +64,10 @@ def test_a_name_that_is_nowhere_is_bad_input(tmp_path, hub):
 def test_local_rows_can_take_their_task_folders_from_the_hub(tmp_path, hub, monkeypatch):
     row = {"messages": [{"role": "user", "content": "Go."}], "env_config": {"task_id": "task-1"}}
     arguments = ("play", write_rows(tmp_path / "rows.jsonl", row), "-c", "echo 42 > answer", "--json")
-    run = Run(tmp_path, *arguments, settings={"tasks.data": "team/tasks"}, env=hub)
-    assert "tasks.data: team/tasks: no such file or folder, and the Hub gave no task-data" in run.finish(2).stderr
+    run = Run(tmp_path, *arguments, settings={"tasks.folders": "team/tasks"}, env=hub)
+    assert "tasks.folders: team/tasks: no such file or folder, and the Hub gave no task-data" in run.finish(2).stderr
 
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
         archive.add(write_task_folders(tmp_path / "folders"), ".")
     monkeypatch.setitem(FILES, "task-data.tar.gz", packed.getvalue())
-    assert Run(tmp_path, *arguments, settings={"tasks.data": "team/tasks"}, env=hub).finish().result["reward"] == 1
+    assert Run(tmp_path, *arguments, settings={"tasks.folders": "team/tasks"}, env=hub).finish().result["reward"] == 1

@@ -23,7 +23,9 @@ async def test_a_stall_dumps_every_stack_again_and_again_even_while_the_loop_is_
         while caplog.text.count("Stacks of learner 0") < 3 and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    with Watchdog(WatchdogSettings(stall_after=0.2, report_every=0.1), lambda event, **_: events.append(event)) as dog:
+    with Watchdog(
+        WatchdogSettings(stall_after=0.2, report_interval=0.1), lambda event, **_: events.append(event)
+    ) as dog:
         dog.describe, dog.actor_stacks = lambda: "3 of 4 groups ready", lambda: {"learner 0": "in all_reduce"}
         async with dog.phase("weight_sync"):
             blocks_the_loop()

@@ -26,7 +26,7 @@ class Apptainer:
     def __init__(self, registry, folder):
         self._folder, self.env = folder, {"APPTAINER_CONFIGDIR": str(folder), "APPTAINER_CACHEDIR": str(folder)}
         self.settings = {"backend": "apptainer", "image": "base", "image_prefix": registry}
-        self.settings["apptainer"] = {"cache": str(folder / "images")}
+        self.settings["apptainer"] = {"cache_dir": str(folder / "images")}
         self._seen = {}
 
     def _ids(self, mark):
