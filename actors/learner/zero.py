@@ -113,6 +113,8 @@ class Zero:
     def save(self, folder: str) -> None:
         """A step draws no random number, and the schedule follows from its number. So this is all of its state."""
         self.engine.save_checkpoint(folder, tag=_TAG, save_latest=False, exclude_frozen_parameters=True)
+        for script in Path(folder).glob("*.py"):
+            script.unlink()  # DeepSpeed's converters, which cannot read a checkpoint that has a folder for each rank.
         # On loading, DeepSpeed wants every rank's optimiser file to exist, though it reads only its own.
         for own in list(Path(folder, _TAG).glob("*_optim_states.pt")):
             for rank in range(self._settings.count):

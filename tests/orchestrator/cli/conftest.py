@@ -1,1 +1,0 @@
-from tests.support.command import sandloop_fixture  # noqa: F401
