@@ -35,6 +35,9 @@ class Group:
 class RolloutService:
     """A context manager. Episodes go on running, on a thread of its own, while the caller trains."""
 
+    config: Config
+    tasks: list[Task]
+
     def __init__(self, config: Config) -> None:
         self._plan = plan_service(config)
         self.config, self.tasks = self._plan.config, self._plan.eval_tasks

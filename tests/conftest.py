@@ -14,7 +14,7 @@ from actors.sandboxes.settings import SandboxSettings
 from orchestrator.cluster.ray_environment import prepare_ray_environment
 
 ROOT = Path(__file__).parent.parent
-pytest_plugins = ["tests.support.services.fixtures"]
+pytest_plugins = ["tests.support.command", "tests.support.services.fixtures"]
 
 os.environ.pop("RAY_ADDRESS", None)
 # Otherwise each of hundreds of processes would compile the source anew.

@@ -7,7 +7,6 @@ import pytest
 from pytest import approx
 
 from orchestrator.ops.dashboard import SECTIONS
-from tests.support.command import sandloop_fixture  # noqa: F401
 from tests.support.ledger import FIRST_TURN, Books
 from tests.support.processes import eventually, kill_at_once
 from tests.support.runs import Run, json_lines

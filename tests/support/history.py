@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 
-def assert_whole_history(run, steps):
+def assert_whole_history(run, steps, right="42"):
     """Each step once, each group with one fate, and each trained episode in one step."""
     assert [row["training_step"] for row in run.metrics if row["training_step"]] == list(range(1, steps + 1))
     assert run.metrics[-1]["episode"] == len(run.episodes("step-*"))
@@ -17,7 +17,7 @@ def assert_whole_history(run, steps):
     for settled in fates.values():
         assert len({task for task, _ in settled}) == 1
         assert len(settled) == 1 or {fate for _, fate in settled} == {"trained", "excluded"}
-    assert all(row["reward"] == ("42" in row["turns"][0]["command"]) for row in run.episodes("step-*"))
+    assert all(row["reward"] == (right in row["turns"][0]["command"]) for row in run.episodes("step-*"))
     return {number: next(iter(settled))[0] for number, settled in fates.items()}
 
 

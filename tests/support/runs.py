@@ -67,10 +67,10 @@ class RunFolder:
 
 
 class Run(RunFolder):
-    """Runs in `folder`, in a session of its own, with `folder/run` as its run folder."""
+    """Runs in `folder`, in a session of its own, with a run folder in that."""
 
-    def __init__(self, folder, *arguments, settings=(), env=(), program=(SANDLOOP,)):
-        super().__init__(folder / "run")
+    def __init__(self, folder, *arguments, settings=(), env=(), program=(SANDLOOP,), run_dir="run"):
+        super().__init__(folder / run_dir)
         self._mark = uuid.uuid4().hex
         self._stdout, self._stderr = (folder / f"{name}-{self._mark}" for name in ("stdout", "stderr"))
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:

@@ -1,0 +1,137 @@
+"""Every shell block of the manual, run by bash in a copy of the stored project.
+
+Each `sandloop` command that bash arrives at is then run as it stands, with the words of `AT_THE_END` added. What needs
+a cluster, a GPU or an account therefore stops at its dry run; other tests take those commands further.
+"""
+
+import gzip
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.release.test_stored_run import STORED
+from tests.support.agents import examples, require
+from tests.support.launching import MASON, shell
+from tests.support.runs import Run
+from tests.support.services.fixtures import on
+from tests.support.tasks import HUMANEVAL_ROW
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+BLOCKS = {
+    f"{page}-{number}": block
+    for page, text in PAGES.items()
+    for number, block in enumerate(re.findall(r"```bash\n(.*?)```", text, re.DOTALL), 1)
+}
+ON_A_SERVICE = [name for name, block in BLOCKS.items() if "doctor --sandbox.backend opensandbox" in block]
+AT_THE_END = dict.fromkeys(("train", "eval", "grpo-fast", "launch", "dashboard"), ("--dry-run",)) | {
+    "doctor": ("--egress", "127.0.0.1:9"),
+    "loadtest": ("--pool.size", "2", "--duration", "2s", "--think", "0", "--turns", "1", "--run.name", "load"),
+}
+# In place of each program. `.ci/run` runs the real setup.sh and pytest, and test_image.py the real build-image.sh.
+STAND_INS = {
+    "bin/sandloop": f"""exec {sys.executable} -ISc 'import json, os, sys
+print(json.dumps([sys.argv[1:], dict(os.environ)]), file=open(os.environ["CALLS"], "a"))' "$@" """,
+    "bin/ray": 'while [ "$1" != -- ]; do shift; done; shift; exec "$@"',
+    "bin/python": f'shift; {sys.executable} {MASON} "$@"; while [ "$1" != sandloop ]; do shift; done; exec "$@"',
+    "bin/pip": '[ "$1" = install ]',
+    "scripts/setup.sh": f"[ -x {ROOT}/scripts/setup.sh ]",
+    "launch/build-image.sh": "echo ada/sandloop",
+    ".venv/bin/pytest": 'exec sandloop --version "$@"',
+    ".venv/bin/sandloop": 'exec sandloop "$@"',
+    ".venv/bin/activate": ":",
+}
+USER = {"BEAKER_IMAGE": "ada/sandloop", "BEAKER_WORKSPACE": "team/agents", "RUN": "/weka/run"}
+OTHER_FLAGS = "--model_name_or_path Qwen/Qwen3.5-4B --dataset_mixer_list a/b 1.0 --tools swerl_sandbox"
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "open-instruct").mkdir()
+    shutil.copy(MASON, tmp_path / "open-instruct")
+    tmp_path = tmp_path / "sandloop"
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "launch", tmp_path / "launch")
+    for name in ("quickstart", "on-spot", "on-demand", "my-run"):
+        (tmp_path / "runs" / name).symlink_to("mine")
+    (tmp_path / "runs/mine/models/step-20").symlink_to("step-2")
+    row = HUMANEVAL_ROW | {"task_id": "HumanEval/0"}
+    (tmp_path / "HumanEval.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
+    (tmp_path / "answer.py").write_text(row["prompt"] + row["canonical_solution"])
+    (tmp_path / "agent.py").write_text(examples("python")["agent.py"])
+    for name, script in STAND_INS.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"#!/bin/bash\nset -e\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    return tmp_path
+
+
+def calls_of(block, project):
+    env = shell(CALLS=project / "calls", MASON_SAVES_TO=os.devnull, **USER)
+    env["PATH"] = f"{project}/bin:{env['PATH']}"
+    script = f"YOUR_OTHER_FLAGS=({OTHER_FLAGS} --tool_parser_type vllm_hermes)\n{block}"
+    subprocess.run(["bash", "-ec", script], cwd=project, env=env, check=True)
+    lines = (project / "calls").read_text().splitlines()
+    return [(words, dict(variables.items() - env.items()) | USER) for words, variables in map(json.loads, lines)]
+
+
+def run_block(name, project, sandloop, monkeypatch):
+    for words, variables in calls_of(BLOCKS[name], project):
+        for variable, value in variables.items():
+            monkeypatch.setenv(variable, value)
+        monkeypatch.chdir(project)
+        with open(os.devnull) as nothing_typed:
+            monkeypatch.setattr(sys, "stdin", nothing_typed)
+            if words[0] == "loadtest":
+                Run(project, *words, *AT_THE_END["loadtest"]).finish()
+            else:
+                assert sandloop.text(*words, *AT_THE_END.get(words[0], ()))
+
+
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name not in ON_A_SERVICE])
+def test_each_block_runs(name, request, project, sandloop, monkeypatch):
+    if "sandloop loadtest" in BLOCKS[name]:
+        request.getfixturevalue("joined")
+    if agent := re.search(r"--env.agent ([\w-]+)", BLOCKS[name]):
+        require(agent[1])
+    run_block(name, project, sandloop, monkeypatch)
+
+
+@pytest.mark.slow
+@on("opensandbox")
+@pytest.mark.parametrize("name", ON_A_SERVICE)
+def test_each_block_that_needs_a_service_runs(name, service, project, sandloop, monkeypatch):
+    monkeypatch.setitem(AT_THE_END, "doctor", (*AT_THE_END["doctor"], "--sandbox.image", service.settings["image"]))
+    run_block(name, project, sandloop, monkeypatch)
+
+
+@pytest.mark.slow
+def test_the_python_example_trains_and_evaluates(joined, project):
+    (project / "main.py").write_text(re.search(r"```python\n(.*?)```", PAGES["runs.md"], re.DOTALL)[1])
+    shutil.rmtree(project / "runs")
+    assert 0 <= float(Run(project, program=[sys.executable, "main.py"]).finish().stdout) <= 1
+    assert (project / "runs/mine/models/step-2").is_dir() and len(list(project.glob("runs/mine/evals/*"))) == 1
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_extra_script_link_and_setting_that_a_page_names_exists(page):
+    text, surface = PAGES[page], (ROOT / "tests/release/surface.txt").read_text().splitlines()
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.findall(r"'\.\[(\w+)\]'", text)) <= extras.keys()
+    paths = re.findall(r"(?<![\w/.-])((?:scripts|launch|tests/release|actors|orchestrator)/[\w/.-]*[\w/])", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    folder = ROOT if page == "README.md" else ROOT / "docs"
+    for target, heading in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
+        assert (folder / (target or page)).exists()
+        headings = re.findall(r"^#+ (.*)", PAGES.get(os.path.basename(target or page), ""), re.MULTILINE)
+        assert not heading or heading in {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings}
+    sections = "|".join({line.split()[1].partition(".")[0] for line in surface if line.startswith("setting ")})
+    named = set(re.findall(rf"`(?:--)?((?:{sections})(?:\.[a-z_0-9]+)+)(?:`| =)", text))
+    settings = {re.sub(r"(?<=\.options)\..*", "", key) for key in named if not key.endswith((".toml", ".py", ".log"))}
+    assert sorted(key for key in settings if f"setting {key}" not in surface) == []
