@@ -78,11 +78,8 @@ class _Session:
 
     async def play(self, generate: Generate) -> Outcome:
         settings = self._settings
-        style = (
-            TOOLS
-            if settings.action_format == "tools" or (settings.action_format == "auto" and generate.has_tools)
-            else FENCED
-        )
+        uses_tools = generate.has_tools if settings.action_format == "auto" else settings.action_format == "tools"
+        style = TOOLS if uses_tools else FENCED
         messages = settings.opening_messages(self._task, style.system_prompt)
         for _ in range(settings.max_turns_for(self._task)):
             try:

@@ -45,7 +45,7 @@ def _instruction(task: Task) -> str:
 
 class AgentEnvironment:
     highest_reward = 1.0
-    # What the agent's process holds cannot be rebuilt from a journal.
+    # What the agent's process holds cannot be rebuilt by a replay.
     recoverable = False
 
     def __init__(self, settings: EnvSettings, gateway: Gateway) -> None:
@@ -59,10 +59,8 @@ class AgentEnvironment:
         self.host_paths = self._copy.paths if self._copy else ()
         self._command, self._variables = settings.command or "", dict[str, str]()
         if self._preset:
-            start, own = (
-                self._preset.start(settings.slim_agent),
-                shlex.quote(self._copy.executable if self._copy else ""),
-            )
+            start = self._preset.start(settings.slim_agent)
+            own = shlex.quote(self._copy.executable if self._copy else "")
             self._program = own if settings.agent_path else f'"$(type -P {self._preset.program} || echo {own})"'
             self._command, self._variables = f"exec {self._program} {start.arguments}", start.variables
 
