@@ -2,6 +2,7 @@
 
 import importlib.util
 import pkgutil
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,13 +16,30 @@ def check_name(name: str, built_in: Mapping[str, str]) -> str:
     return name
 
 
+def check_own_name(name: str) -> str:
+    if ":" not in name:
+        raise ValueError("should be package.module:name")
+    return name
+
+
 def resolve(setting: str, name: str, built_in: Mapping[str, str]) -> Any:
     try:
-        return pkgutil.resolve_name(built_in.get(name, name))
+        return pkgutil.resolve_name(target := built_in.get(name, name))
     except Exception as error:  # Importing runs the user's code.
-        raise BadInputError(f"{setting}: cannot load {name}: {error}. It must be importable on every node.") from error
+        raise BadInputError(f"{setting}: cannot load {name}: {error}.{_advice(target, error)}") from error
+
+
+def _advice(target: str, error: Exception) -> str:
+    module = target.partition(":")[0]
+    if module.endswith(".py"):
+        return " Name the module without .py."
+    if isinstance(error, AttributeError) and (file := getattr(sys.modules.get(module), "__file__", None)):
+        return f" That module is {file}; if you meant another, rename yours."
+    return " It must be importable on every node." * isinstance(error, ImportError)
 
 
 def require_extra(setting: str, extra: str, module: str | None = None) -> None:
     if importlib.util.find_spec(module or extra) is None:
-        raise BadInputError(f"{setting}: {extra} is not installed. In sandloop's folder, run: pip install '.[{extra}]'")
+        raise BadInputError(
+            f"{setting}: {extra} is not installed. In sandloop's folder, run: pip install -e '.[{extra}]'"
+        )

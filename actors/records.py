@@ -1,7 +1,7 @@
 """Everything that crosses a process boundary. Records are frozen; per-token data is in arrays."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -41,6 +41,7 @@ class Task:
     messages: tuple[Message, ...]
     files: Mapping[str, File] = field(default_factory=dict)
     """By relative path; a path that ends in a slash is an empty folder. Each environment names its own."""
+    _: KW_ONLY
     image: str | None = None
     needs: frozenset[Need] = frozenset()
     workdir: str | None = None
@@ -167,6 +168,7 @@ class Episode:
     outcome: Outcome
     reward: float | None = None
     """None for an excluded episode."""
+    _: KW_ONLY
     detail: str = ""
     segments: tuple[Segment, ...] = ()
     turns: tuple[Turn, ...] = ()

@@ -93,6 +93,7 @@ def _next_attempt(path: Path, id_file: TextIO, locked: bool) -> tuple[str, Attem
         print(run_id, file=id_file, flush=True)
     attempt = Attempt(number, f"{number}-{uuid.uuid4().hex[:8]}", ended)
     fields = {"attempt": number, "tags": [*ended, attempt.tag][-_SWEPT_ATTEMPTS:], "inode": inode}
+    fields["started_in"] = os.getcwd()
     replace_text(record, json.dumps({"format": FORMAT, "folder": str(path.resolve()), **fields}))
     return run_id, attempt
 

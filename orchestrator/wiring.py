@@ -82,6 +82,8 @@ async def _attempt(plan: Plan, folder: RunFolder) -> dict[str, str]:
         return dict(folder.resumed.state["scheduler"]["set_aside"])
     counts = len(plan.train_tasks), _kinds(config), len(plan.eval_tasks)
     log.info("Training %s on %d %s tasks, with %d held out, in %s.", config.model.name, *counts, folder.path)
+    if config.eval.every and config.eval.held_out_share and not plan.eval_tasks:
+        log.info("That is too few to hold any out. To evaluate all the same, set eval.path or eval.held_out_share.")
     if folder.resumed:
         log.info("Resuming after step %d.", folder.step)
     with ExitStack() as stack:

@@ -4,7 +4,9 @@ from actors.envs.protocol import EpisodeSandbox, Grade
 from actors.envs.tools import Environment, ToolError, tool
 from actors.errors import BadInputError, OutOfTokensError, RunError, TaskBrokenError
 from actors.records import Blame, Episode, File, Outcome, Segment, Task, Turn
+from actors.sandboxes.protocol import CommandResult
 from actors.tokens.generate import Generate, Reply
+from actors.tokens.tool_calls import ToolCall
 from orchestrator.compat.trl import TrlRollouts
 from orchestrator.config import Config, load_config
 from orchestrator.evaluation import EvaluationResult
@@ -15,6 +17,7 @@ from orchestrator.service import Group, RolloutService
 __all__ = [
     "BadInputError",
     "Blame",
+    "CommandResult",
     "Config",
     "Environment",
     "Episode",
@@ -32,6 +35,7 @@ __all__ = [
     "Segment",
     "Task",
     "TaskBrokenError",
+    "ToolCall",
     "ToolError",
     "TrainingResult",
     "TrlRollouts",

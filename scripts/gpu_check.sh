@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests that need a GPU, and prints the learner's speed. Some tests need up to four GPUs.
-# First: scripts/setup.sh && .venv/bin/pip install '.[gpu]'. Arguments go to scripts/bench_throughput.py.
+# First: scripts/setup.sh && .venv/bin/pip install -e '.[gpu]'. Arguments go to scripts/bench_throughput.py.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-.venv/bin/python}

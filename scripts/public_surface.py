@@ -16,8 +16,11 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from actors.engines.settings import ENGINES
+from actors.envs.bash_tool import SUBMIT_MARKER
 from actors.envs.settings import ENVIRONMENTS
+from actors.envs.terminal_grader import VARIABLES
 from actors.gateway import anthropic, openai
+from actors.gateway.session import UNTRAINED_MODEL
 from actors.sandboxes.catalog import CATALOG
 from actors.tokens.generate import Options
 from orchestrator.cli.parser import build_parser
@@ -99,6 +102,8 @@ def surface() -> list[str]:
         "setting": settings(),
         "recipe": RECIPES,
         "route": (openai.PATH, anthropic.PATH),
+        "sandbox": (*VARIABLES, SUBMIT_MARKER),
+        "gateway": [f"model {UNTRAINED_MODEL}"],
         "extra": tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"],
         "script": (f"launch/{path.name}" for path in ROOT.glob("launch/*.sh") if path.name != "common.sh"),
     }

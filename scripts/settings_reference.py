@@ -3,6 +3,7 @@
 import json
 from typing import Any, Literal, get_args, get_origin
 
+from actors.settings import Delay, Duration
 from orchestrator.config import sections
 
 HEAD = """\
@@ -25,7 +26,10 @@ sandloop train my-run.toml --grpo.async_steps 2 --sandbox.memory 4GB --engine.op
 """
 
 
-def shown(default: Any) -> str:
+def shown(default: Any, is_time: bool) -> str:
+    if is_time and default:
+        unit, seconds = next(pair for pair in (("h", 3600), ("m", 60), ("s", 1)) if default % pair[1] == 0)
+        return f"`{default // seconds}{unit}`"
     if default in (None, "", [], {}):
         return ""
     if isinstance(default, int) and default >= 1 << 20:
@@ -41,8 +45,9 @@ def page() -> str:
             if f"{section}.{name}" in sections():
                 continue
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            is_time = get_args(Duration)[-1] in field.metadata or get_args(Delay)[-1] in field.metadata
             one_of = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
-            lines.append(f"| `{name}` | {shown(field.default)} | {field.description}{one_of} |")
+            lines.append(f"| `{name}` | {shown(field.default, is_time)} | {field.description}{one_of} |")
     return "\n".join(lines)
 
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import inspect
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from actors.envs.protocol import EpisodeSandbox, Grade, Rollout
 from actors.envs.settings import ENVIRONMENTS, EnvSettings
 from actors.envs.tools import Environment, ToolLoop
-from actors.errors import BadInputError
+from actors.errors import BadInputError, EpisodeError
 from actors.gateway.gateway import Gateway
 from actors.plugins import resolve
 from actors.records import Message, Task
@@ -31,7 +32,13 @@ class _Function:
 
 def _construct(settings: EnvSettings, gateway: Gateway) -> Rollout:
     found = resolve("env.kind", settings.kind, ENVIRONMENTS)
-    if inspect.iscoroutinefunction(found):
+    if inspect.isfunction(found) or inspect.iscoroutinefunction(found):
+        try:
+            inspect.signature(found).bind("task", "sandbox", "generate")
+        except TypeError:
+            raise BadInputError(f"env.kind: {settings.kind} must take task, sandbox and generate.") from None
+        if not inspect.iscoroutinefunction(found):
+            raise BadInputError(f"env.kind: {settings.kind} must be an async function. Write `async def`.")
         return _Function(found)
     if isinstance(found, type) and issubclass(found, Environment):
         return ToolLoop(found, settings)
@@ -82,7 +89,13 @@ class LoadedEnvironment:
         if self._reward is None:
             return reward
         offered = dict(zip(_OFFERED, (task, list(messages), text, reward, sandbox), strict=True))
-        # On a thread, since a slow function would hold up all of the worker's episodes.
-        result: Any = await asyncio.to_thread(self._reward, **{name: offered[name] for name in self._wanted})
-        final: float = await result if inspect.isawaitable(result) else result
+        try:
+            # On a thread, since a slow function would hold up all of the worker's episodes.
+            result: Any = await asyncio.to_thread(self._reward, **{name: offered[name] for name in self._wanted})
+            final: float = await result if inspect.isawaitable(result) else result
+        except EpisodeError:
+            raise
+        except Exception as error:
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            raise EpisodeError(f"env.reward raised {error!r} at {where.filename} line {where.lineno}") from error
         return final

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from actors.plugins import check_name
+from actors.plugins import check_name, check_own_name
 from actors.records import SLOW_OR_SILENT, Outcome, Task
 from actors.settings import Duration, Settings
 
@@ -63,7 +63,7 @@ class EnvSettings(Settings):
         "binary", description="For `code`: 1 and 0, or +1 pass, -0.5 failed or raised, -1 does not parse."
     )
     agent: Literal["opencode", "claude-code", "mini-swe-agent"] | None = Field(
-        None, description="For `agent`: `opencode`, `claude-code` or `mini-swe-agent`."
+        None, description="For `agent`: `opencode`, `claude-code` or `mini-swe-agent`. Any other is a `command`."
     )
     agent_path: str | None = Field(None, description="Your copy of it on the workers' nodes. Unset: from `PATH`.")
     slim_agent: bool = Field(
@@ -71,8 +71,8 @@ class EnvSettings(Settings):
     )
     command: str | None = Field(None, description="For `agent`: any other, in bash. It gets the instruction on stdin.")
     url: str | None = Field(None, pattern="^(http|ws)s?://[^/]", description="For `openenv`: the server.")
-    reward: str | None = Field(
-        None, pattern=":", description="A function, as `package.module:name`, that has the last word on each reward."
+    reward: Annotated[str, AfterValidator(check_own_name)] | None = Field(
+        None, description="A function, as `package.module:name`, that has the last word on each reward."
     )
     lowest_reward: float | None = Field(None, description="What a policy's fault earns. Unset: the environment's own.")
     highest_reward: float | None = Field(None, description="What counts as a pass. Unset: the environment's own.")

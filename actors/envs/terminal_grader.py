@@ -9,6 +9,7 @@ from actors.errors import GraderTimeoutError, NoRewardError
 from actors.records import File, GraderLog, Task
 
 TEST_SCRIPT = "tests/test.sh"
+VARIABLES = ("SANDLOOP_TESTS", "SANDLOOP_VERIFIER", "SANDLOOP_LAST_OUTPUT")
 _MAX_OUTPUT = 20_000
 
 # The tests' output goes to stderr and the reward files to stdout, which saves a download and keeps the two apart.
@@ -30,11 +31,7 @@ async def grade(task: Task, sandbox: EpisodeSandbox, start: str, last_output: by
     grader = await sandbox.grader()
     output_path = f"{grader.verifier_dir}/last_output"
     await grader.upload(task.files_under("tests", to=grader.tests_dir) | {output_path: File(last_output)})
-    places = {
-        "SANDLOOP_TESTS": grader.tests_dir,
-        "SANDLOOP_VERIFIER": grader.verifier_dir,
-        "SANDLOOP_LAST_OUTPUT": output_path,
-    }
+    places = dict(zip(VARIABLES, (grader.tests_dir, grader.verifier_dir, output_path), strict=True))
     script = _GRADE.format(start=shlex.quote(start))
     result = await grader.run(
         script, timeout=timeout, env={**task.variables, **task.grader_variables, **places}, max_output=_MAX_OUTPUT
@@ -44,7 +41,7 @@ async def grade(task: Task, sandbox: EpisodeSandbox, start: str, last_output: by
         raise GraderTimeoutError(f"the tests did not finish in {timeout:g} s")
     name, _, content = result.stdout.partition(b"\n")
     if not name:
-        raise NoRewardError("the tests wrote neither reward.txt nor reward.json")
+        raise NoRewardError('test.sh wrote no number to "$SANDLOOP_VERIFIER/reward.txt"; its exit code does not count')
     return parse_reward(name.decode(errors="replace"), content)
 
 

@@ -93,8 +93,9 @@ def refuse_unmet_needs(
             else f"the {backend} backend cannot give that"
         )
         others = f" ({len(unfit) - 1} more tasks need too much)" if len(unfit) > 1 else ""
+        portable = "A test.sh that finds its folders by $SANDLOOP_TESTS and $SANDLOOP_VERIFIER runs anywhere. "
         raise BadInputError(
-            f"Task {unfit[0].id} needs {lacks}; {why}{others}. "
+            f"Task {unfit[0].id} needs {lacks}; {why}{others}. {portable * (Need.PRIVATE_PATHS in unmet(unfit[0]))}"
             "To run such tasks anyway, pass --sandbox.ignore_needs true, and test them first with `sandloop check`."
         )
 

@@ -50,7 +50,7 @@ class HuggingFace(HostedBackend):
         if not hasattr(huggingface_hub, "Sandbox"):
             raise BadInputError(
                 "sandbox.backend: this huggingface_hub has no sandboxes. "
-                "In sandloop's folder, run: pip install '.[huggingface]'"
+                "In sandloop's folder, run: pip install -e '.[huggingface]'"
             )
         self._api, self._namespace = huggingface_hub.HfApi(), settings.huggingface.namespace
         self.addresses = (self._api.endpoint,)

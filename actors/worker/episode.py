@@ -1,6 +1,7 @@
 """One episode's life: a sandbox, a rollout, and exactly one `Episode`, whatever goes wrong."""
 
 import asyncio
+import logging
 import math
 import time
 import traceback
@@ -20,6 +21,8 @@ from actors.worker.recorder import RecordedReplies, Recorder, SurvivedError
 from actors.worker.recovery import RecoveringSandbox, Trouble
 from actors.worker.supplier import SandboxSupplier
 
+log = logging.getLogger("sandloop")
+
 INITIAL_DEATH_RATE = 0.02
 _CONTROL_TIMEOUT = 60.0
 
@@ -30,6 +33,7 @@ class EpisodeRunner:
         self.environment = environment
         self.death_rate = INITIAL_DEATH_RATE
         """The chance that a sandbox dies in any one turn, in the whole run."""
+        self._told_of_the_range = False
 
     async def run(
         self, task: Task, assignment: Assignment, generate: Generate, restart: Callable[[], None] | None = None
@@ -101,6 +105,15 @@ class EpisodeRunner:
             raise
         if reward is None or isinstance(reward, str) or not math.isfinite(reward):
             raise EpisodeError(f"the environment returned the reward {reward!r}")
+        lowest, highest = self.environment.lowest_reward, self.environment.highest_reward
+        if not lowest <= reward <= highest and not self._told_of_the_range:
+            self._told_of_the_range = True
+            log.warning(
+                "Some rewards lie outside %g to %g. A policy's fault earns the first and a pass is the second, so set "
+                "env.lowest_reward and env.highest_reward.",
+                lowest,
+                highest,
+            )
         return replace(grade, reward=float(reward))
 
     async def _kills_fresh_sandboxes(self, task: Task, recorded: Recorder, episode_id: str) -> bool:

@@ -1,6 +1,7 @@
 """Whether a run folder belongs to the experiment that is about to use it."""
 
 import hashlib
+import json
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatch
@@ -64,17 +65,26 @@ def refuse_unusable_folder(path: Path) -> None:
         raise BadInputError(f"run.dir: {path} has a config.toml that no run wrote, and it would be overwritten.")
 
 
-def _same(key: str, there: Any, here: Any) -> bool:
-    """`tasks/`, `./tasks` and its whole path are one folder."""
-    if there != here and key.endswith(_PATHS) and there and here:
-        there, here = (os.path.realpath(os.path.expanduser(path)) for path in (there, here))
-    return bool(there == here)
+def _same(key: str, there: Any, here: Any, started_in: str) -> bool:
+    """`tasks/`, `./tasks` and its whole path are one folder, also as seen from where the run last started."""
+    if there == here or not (key.endswith(_PATHS) and there and here):
+        return bool(there == here)
+    meant = {os.path.realpath(Path(start, os.path.expanduser(there))) for start in (".", started_in)}
+    return os.path.realpath(os.path.expanduser(here)) in meant
+
+
+def _started_in(path: Path) -> str:
+    try:
+        return str(json.loads((path / "attempt.json").read_bytes())["started_in"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return "."
 
 
 def refuse_other_experiment(path: Path, config: Config) -> None:
     if not has_history(path):
         return
     there, here = _experiment(load_config(path / "config.toml")), _experiment(config)
-    if differing := [key for key in there | here if not _same(key, there.get(key), here.get(key))]:
+    start = _started_in(path)
+    if differing := [key for key in there | here if not _same(key, there.get(key), here.get(key), start)]:
         listed = "; ".join(f"{key} was {there.get(key)!r}, and is {here.get(key)!r}" for key in differing)
         raise BadInputError(f"run.dir: {path} belongs to another experiment: {listed}. {ELSEWHERE}")

@@ -5,6 +5,7 @@ import logging
 import tomli_w
 
 from orchestrator.cli.result import Result
+from orchestrator.ops.figures import counted
 from orchestrator.plan import Plan
 
 log = logging.getLogger("sandloop")
@@ -16,8 +17,8 @@ def settings_of(plan: Plan) -> Result:
     for tables, part in zip(settings.get("environments", [settings]), plan.config.parts().values(), strict=True):
         tables["pool"]["workers"] = part.pool.worker_count
     settings["grpo"]["max_staleness"] = plan.config.grpo.staleness_bound
-    counts = f"# {len(plan.train_tasks)} tasks to train on, {len(plan.eval_tasks)} to evaluate.\n"
+    counts = f"\n# {counted(len(plan.train_tasks), 'task')} to train on, {len(plan.eval_tasks)} to evaluate."
     for name in plan.unread:
         log.warning("%s is no file or folder, so it is taken for a Hub dataset, which a dry run does not read.", name)
     counts *= bool(plan.train_tasks or plan.eval_tasks)
-    return Result(settings, counts + tomli_w.dumps(settings).rstrip())
+    return Result(settings, (tomli_w.dumps(settings) + counts).rstrip())

@@ -28,6 +28,8 @@ def from_flags(model: type[Model], values: Mapping[str, Any]) -> Model:
 def config_for_tasks(arguments: Namespace, overrides: Overrides) -> Config:
     source = arguments.tasks
     is_config = source.lower().endswith(".toml") or (source in RECIPES and not Path(source).exists())
+    if Path(source, "run_id").is_file():
+        source, is_config, overrides = str(Path(source, "config.toml")), True, {"run.dir": source} | overrides
     if Path(source).name.lower() == "task.toml":
         source, is_config = str(Path(source).parent), False
     config = load_config(source, overrides) if is_config else load_config(None, {"tasks.path": source} | overrides)

@@ -44,6 +44,15 @@ def _reserved_stdout() -> Iterator[TextIO]:
             os.dup2(stdout.fileno(), 1)
 
 
+def _as_a_setting(flag: str) -> str:
+    from orchestrator.config import sections
+
+    name = flag.removeprefix("--").partition("=")[0].replace("-", "_")
+    keys = [f"{section}.{field}" for section, model in sections().items() for field in model.model_fields]
+    meant = [key for key in keys if key.endswith(f".{name}") or key in (f"{name}.name", f"{name}.path")]
+    return f". Did you mean {' or '.join(f'--{key}' for key in meant)}? Settings are --section.key VALUE" * bool(meant)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv, parser)
@@ -51,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "grpo_fast_flags" in arguments:
         arguments.grpo_fast_flags = unknown
     elif unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{_as_a_setting(unknown[0])}")
     try:
         return _run(arguments, overrides)
     except KeyboardInterrupt as interrupt:

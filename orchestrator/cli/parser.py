@@ -49,7 +49,7 @@ def build_parser() -> ArgumentParser:
     """What it parses has `module`, the command's in `cli/commands`. Dotted settings must be taken out first."""
     parser = _Parser(
         prog="sandloop",
-        description="Train language-model agents on rollouts that run in sandboxes.",
+        description="Train language-model agents on episodes that run in sandboxes.",
         epilog=f"Start with `sandloop train quickstart`. `sandloop COMMAND --help` has each one's flags. {_STATUS}",
     )
     parser.add_argument("--version", action="version", version=version("sandloop"))

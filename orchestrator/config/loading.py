@@ -35,6 +35,10 @@ def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] |
 def _read(source: str) -> dict[str, Any]:
     path = Path(os.path.expanduser(source))
     if not os.path.isfile(path):
+        if source not in RECIPES and os.path.isdir(path):
+            if (path / "run_id").is_file():
+                raise BadInputError(f"{source} is a run folder. Its settings are in {path / 'config.toml'}.")
+            raise BadInputError(f"{source} is a folder, not a TOML file. For tasks, pass --tasks.path {source}.")
         if source not in RECIPES:
             raise BadInputError(
                 f"{source}: no such file, and no such built-in recipe (there are: {', '.join(RECIPES)})."

@@ -18,7 +18,7 @@ from orchestrator.telemetry.saved_run import ATTEMPT_OVER, Handlers, History, Sa
 PARTS = {
     "used": "a command, a transfer or the grader was running",
     "idle": "starting, or waiting for the model",
-    "leaked": "without an owner, until swept or, if the service honours it, its lease ended",
+    "leaked": "without an owner, until a sweep or the end of its lease",
     "unsplit": "used or idle: it is still running, or its worker never said",
 }
 _SELLERS = {"opensandbox": "GKE Autopilot", "modal": "Modal"}

@@ -89,7 +89,11 @@ class _Walk:
     async def walk(self) -> None:
         steps: list[tuple[str, Callable[[], Awaitable[str]], str]] = [
             ("name lookup", self._look_up, "Check the service's address, and this machine's DNS or VPN."),
-            ("tls", self._shake_hands, "Check that the service is up, and that a firewall lets this machine reach it."),
+            (
+                "connect",
+                self._shake_hands,
+                "Check that the service is up, and that a firewall lets this machine reach it.",
+            ),
             ("credentials", self._list, "Check that the address is the service's own, and read its log."),
             ("create", self._create, "Read the service's log. If it is only slow, raise sandbox.create_timeout."),
             ("exec", self._run, "Commands go straight to the sandbox: check that this machine can reach it."),
@@ -197,7 +201,7 @@ class _Walk:
         if wanted is False and reached and not self._settings.opensandbox.allow:
             fix = "The service does not enforce its network policy. Ask its operator to turn that on."
             raise _FailedError(f"the sandbox reaches {place}, though sandbox.network is false", fix)
-        return f"reaches {place}" if reached else f"cannot reach {place}; tasks that need to want sandbox.network"
+        return f"reaches {place}" if reached else f"cannot reach {place}; if tasks need a network, set sandbox.network"
 
     async def _call_gateway(self) -> str:
         assert self._sandbox is not None

@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import logging
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -9,16 +10,21 @@ from concurrent.futures import Future
 
 from actors.errors import BadInputError
 from actors.records import Episode, Message, Task
+from actors.tokens.template import Tools
 from orchestrator.config import Config
-from orchestrator.ops.player import Actions, Player, scripted
+from orchestrator.ops.player import Actions, Player, scripted, usage_of
 from orchestrator.tasks.loading import load_tasks, own_held_out_tasks
 from orchestrator.telemetry.episode_store import EpisodeStore
 from orchestrator.telemetry.progress import printable
+
+log = logging.getLogger("sandloop")
 
 
 def _choose(tasks: list[Task], task_id: str | None) -> Task:
     by_id = {task.id: task for task in tasks}
     if task_id is None:
+        if len(tasks) > 1:
+            log.info("Playing %s, the first of %d tasks. --task chooses another.", tasks[0].id, len(tasks))
         return tasks[0]
     if task_id not in by_id:
         nearest = difflib.get_close_matches(task_id, by_id, n=1, cutoff=0)[0]
@@ -40,9 +46,10 @@ def _interactive(task: Task) -> Actions:
     hint = "Type your answer, then Ctrl-D." if task.kind == "code" else "Type one command a line; Ctrl-D submits."
     first = True
 
-    async def next_action(messages: Sequence[Message]) -> str | None:
+    async def next_action(messages: Sequence[Message], tools: Tools) -> str | None:
         nonlocal first
-        print(printable(messages[-1]["content"]) + (f"\n\n{hint}" if first else ""), file=sys.stderr)
+        how = f"{usage_of(tools)}. Ctrl-D submits." if tools else hint
+        print(printable(messages[-1]["content"] + f"\n\n{how}" * first), file=sys.stderr)
         first = False
         if task.kind == "code":
             return await _from_stdin(lambda: stdin.readall().decode(errors="replace"))

@@ -1,5 +1,6 @@
 """Runs episodes in this process with no model, through the same code that training uses."""
 
+import json
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -12,6 +13,7 @@ from actors.errors import OutOfTokensError
 from actors.records import Assignment, Episode, Message, Task
 from actors.sandboxes.backends import list_sandboxes, open_backend, refuse_unmet_needs
 from actors.tokens.generate import Options, Reply
+from actors.tokens.template import Tools
 from actors.tokens.tool_calls import MalformedCallError, ToolCall, parse_tool_calls
 from actors.worker.env_worker import raise_descriptor_limit
 from actors.worker.episode import EpisodeRunner
@@ -23,17 +25,36 @@ from orchestrator.telemetry.journal import Warnings
 _SUBMIT = f"echo {SUBMIT_MARKER}"
 _NO_LIMIT = 1 << 30
 
-Actions = Callable[[Sequence[Message]], Awaitable[str | None]]
-"""Given the history, the next command or the answer. None submits."""
+Actions = Callable[[Sequence[Message], Tools], Awaitable[str | None]]
+"""Given the history and any tools but bash, the next command, call or answer. None submits."""
 
 
 def scripted(*actions: str) -> Actions:
     remaining = iter(actions)
 
-    async def next_action(_: Sequence[Message]) -> str | None:
+    async def next_action(*_: object) -> str | None:
         return next(remaining, None)
 
     return next_action
+
+
+def usage_of(tools: Tools) -> str:
+    forms = (
+        f"{tool['function']['name']} {json.dumps(dict.fromkeys(tool['function']['parameters']['properties'], '...'))}"
+        for tool in tools
+    )
+    return f"Call a tool as: {'; '.join(forms)}"
+
+
+def _calls_in(action: str, tools: Tools) -> tuple[ToolCall, ...]:
+    """As `name {arguments}`, or as the model would write them."""
+    if calls := tuple(parse_tool_calls(action)):
+        return calls
+    name, _, rest = action.strip().partition(" ")
+    try:
+        return (ToolCall(name, {**json.loads(rest or "{}")}),)
+    except (ValueError, TypeError):
+        raise MalformedCallError(usage_of(tools)) from None
 
 
 class _StandIn:
@@ -49,15 +70,17 @@ class _StandIn:
         """Nothing is trained."""
 
     async def __call__(self, messages: Sequence[Message], **options: Unpack[Options]) -> Reply:
-        tools = list(options.get("tools") or ()) == [BASH_TOOL]
+        tools = list(options.get("tools") or ())
+        is_terminal = tools == [BASH_TOOL]
         if self.submitted:
             raise OutOfTokensError("the sandbox is too damaged to run the command that submits")
-        action = await self._actions(messages)
-        self.submitted = action is None and bool(tools)
-        calls = (ToolCall("bash", {"command": _SUBMIT if action is None else action}),) if tools else ()
-        reply = Reply(action or "", {"role": "assistant", "content": action or ""}, calls)
-        try:  # Another environment's tools are called as the model would write it.
-            return replace(reply, tool_calls=calls or tuple(parse_tool_calls(reply.text)))
+        action = await self._actions(messages, () if is_terminal else tools)
+        self.submitted = action is None and is_terminal
+        reply = Reply(action or "", {"role": "assistant", "content": action or ""})
+        if is_terminal:
+            return replace(reply, tool_calls=(ToolCall("bash", {"command": _SUBMIT if action is None else action}),))
+        try:
+            return replace(reply, tool_calls=_calls_in(action, tools)) if action and tools else reply
         except MalformedCallError as error:
             return replace(reply, malformed=str(error))
 

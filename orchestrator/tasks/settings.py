@@ -1,8 +1,9 @@
 """The `tasks` section."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from actors.errors import BadInputError
 from actors.settings import Settings, Size
@@ -22,6 +23,13 @@ class TaskSettings(Settings):
     )
     max_size: Size = Field(4 << 30, description="The most that one task file or archive may hold, unpacked.")
     max_task_size: Size = Field(256 << 20, description="The most that one task's files, or one line, may hold.")
+
+    @field_validator("limit", mode="before")
+    @classmethod
+    def _not_one_point_zero(cls, value: object) -> object:
+        if re.fullmatch(r"1\.0+", str(value)):
+            raise ValueError("should be 1 for one task, or unset for all")
+        return value
 
     def refuse_above(self, limit: Literal["max_size", "max_task_size"], size: int, where: object) -> None:
         if size > (most := getattr(self, limit)):

@@ -37,6 +37,7 @@ def _tally_metrics(tally: Tally) -> Row:
         "stale_results_dropped": tally.fates[Fate.STALE],
         "batch/filtered_prompts": tally.fates[Fate.FILTERED],
         "batch/excluded_prompts": tally.fates[Fate.EXCLUDED],
+        "batch/excluded_episodes": tally.excluded,
         "val/infra_failed_count": infra,
         "val/infra_failed_rate": infra / max(tally.outcomes.total(), 1),
         **_means({"val/avg_group_performance_pre_filter": tally.group_means}),

@@ -70,7 +70,7 @@ class Progress:
             counts = {
                 "filtered": "batch/filtered_prompts",
                 "stale": "stale_results_dropped",
-                "excluded": "val/infra_failed_count",
+                "excluded": "batch/excluded_episodes",
             }
             parts += [f"{row[name]:g} {word}" for word, name in counts.items() if row[name]]
             parts += [f"limited by {words}" for stage, words in WORDS.items() if row[f"limited_by/{stage}"]]

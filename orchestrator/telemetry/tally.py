@@ -17,6 +17,7 @@ class Tally:
     group_means: list[float] = field(default_factory=list)
     commands: int = 0
     failed_commands: int = 0
+    excluded: int = 0
     deaths: int = 0
     recovered: int = 0
     restarted: int = 0
@@ -32,6 +33,7 @@ class Tally:
         if rewards := counted_rewards(episodes):
             self.group_means.append(sum(rewards.values()) / len(rewards))
         for episode in episodes:
+            self.excluded += episode.excluded
             self.deaths += episode.deaths
             self.recovered += episode.recoveries > 0 and not episode.restarts and not episode.excluded
             self.restarted += episode.restarts > 0 and not episode.excluded

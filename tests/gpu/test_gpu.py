@@ -23,7 +23,7 @@ def need(gpus, *modules):
     if torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} GPUs")
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
-        pytest.fail(f"{missing[0]} is not installed (pip install '.[gpu]')")
+        pytest.fail(f"{missing[0]} is not installed (pip install -e '.[gpu]')")
 
 
 def save(folder, architecture):

@@ -68,6 +68,20 @@ def test_it_is_cut_back_to_its_checkpoint_and_keeps_its_id_its_journal_and_later
     assert events == ["run_started", "run_ended"] * 2
 
 
+def test_a_path_may_be_spelled_otherwise_or_given_from_another_folder_but_must_be_the_same(tmp_path, monkeypatch):
+    for name in ("project", "elsewhere"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    with opened(run := tmp_path / "run", **{"model.name": "model"}) as folder:
+        train(folder, [1], checkpoints=[1])
+    for start, name in (("project", "./model/"), ("elsewhere", "../project/model")):
+        monkeypatch.chdir(tmp_path / start)
+        with opened(run, **{"model.name": name}) as folder:
+            assert folder.step == 1
+    with pytest.raises(BadInputError, match=r"model\.name was"), opened(run, **{"model.name": "model"}):
+        pass
+
+
 DAMAGE = {
     "a changed byte": lambda folder: (folder / "weights").write_text("of step X"),
     "a short file": lambda folder: (folder / "weights").write_text("of"),

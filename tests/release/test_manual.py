@@ -21,7 +21,7 @@ from tests.support.agents import examples, require
 from tests.support.launching import MASON, shell
 from tests.support.runs import Run
 from tests.support.services.fixtures import on
-from tests.support.tasks import HUMANEVAL_ROW
+from tests.support.tasks import HUMANEVAL_ROW, write_files
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 BLOCKS = {
@@ -64,7 +64,7 @@ def project(tmp_path):
     row = HUMANEVAL_ROW | {"task_id": "HumanEval/0"}
     (tmp_path / "HumanEval.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
     (tmp_path / "answer.py").write_text(row["prompt"] + row["canonical_solution"])
-    (tmp_path / "agent.py").write_text(examples("python")["agent.py"])
+    write_files(tmp_path, examples("python") | {"secrets.jsonl": '{"prompt": "Guess my number.", "secret": 75}'})
     for name, script in STAND_INS.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"#!/bin/bash\nset -e\n{script}\n")
@@ -107,6 +107,7 @@ def test_each_block_runs(name, request, project, sandloop, monkeypatch):
 @on("opensandbox")
 @pytest.mark.parametrize("name", ON_A_SERVICE)
 def test_each_block_that_needs_a_service_runs(name, service, project, sandloop, monkeypatch):
+    monkeypatch.setitem(BLOCKS, name, BLOCKS[name].replace("sandbox.example.org", service.env["OPEN_SANDBOX_DOMAIN"]))
     monkeypatch.setitem(AT_THE_END, "doctor", (*AT_THE_END["doctor"], "--sandbox.image", service.settings["image"]))
     run_block(name, project, sandloop, monkeypatch)
 

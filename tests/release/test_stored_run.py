@@ -34,9 +34,14 @@ def test_every_reader_opens_it_whole(project, sandloop):
     assert report["transcripts"] == len(episodes) and not report["notes"]
     for reward in (0, 1):
         stored = next(row for row in episodes if row["reward"] == reward)
-        again = sandloop.json("play", "my-tasks", "--run.dir", "runs/mine", "--episode", stored["episode_id"])
+        again = sandloop.json("play", "runs/mine", "--episode", stored["episode_id"])
         assert (again["turns"], again["reward"]) == (stored["turns"], reward)
-    assert sandloop.json("train", "runs/mine/config.toml", "--dry-run")["learner"]["zero_stage"] == 3
+    assert (
+        sandloop.json("train", "runs/mine/config.toml", "--dry-run")["learner"]["zero_stage"] == 3
+        and not sandloop.stderr
+    )
+    sandloop.text("train", "my-run.toml", "--dry-run", "--grpo.beta", 1)
+    assert "would be refused" in sandloop.stderr and "grpo.beta was 0" in sandloop.stderr
 
 
 def test_it_resumes_with_its_weights_and_its_optimiser_and_keeps_every_name(joined, project):

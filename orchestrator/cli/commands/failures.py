@@ -43,7 +43,7 @@ def _text(runs: Sequence[Failures]) -> str:
 
     names = [run.name if len({run.name for run in runs}) == len(runs) else run.run_dir for run in runs]
     rows = [
-        ["", *(text for name in names for text in (name, "an episode"))],
+        ["", *(text for name in names for text in (name, "per episode"))],
         ["state", *(text for run in runs for text in (run.state + attempts(run.attempts), ""))],
         row("episodes", lambda run: run.episodes, rated=False),
         row("  recovered", lambda run: run.recovered),

@@ -25,7 +25,7 @@ def run(arguments: Namespace, overrides: Overrides) -> Result:
     answer = None if arguments.answer is None else _read_answer(arguments.answer)
     episode = run_until_signalled(play(config, arguments.task, arguments.commands, answer, arguments.episode))
     seen_already = not (arguments.commands or arguments.episode)
-    lines = [] if seen_already else [f"$ {turn.command}\n{turn.observation}" for turn in episode.turns]
+    lines = [] if seen_already else [f"$ {turn.command or '(no action)'}\n{turn.observation}" for turn in episode.turns]
     lines += [f"Grader: {episode.grader.output.strip()}"] if episode.grader.output.strip() else []
     reward = "Excluded" if episode.reward is None else f"Reward {episode.reward:g}"
     lines.append(f"{reward} ({episode.outcome}, blame: {episode.blame}). {episode.detail}".rstrip())

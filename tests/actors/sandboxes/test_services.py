@@ -20,7 +20,7 @@ from tests.support.services.fixtures import on
 @pytest.mark.parametrize("name", ["opensandbox", "modal", "docker", "aio"])
 async def test_a_missing_sdk_gives_the_install_command(monkeypatch, name):
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    with pytest.raises(BadInputError, match=rf"pip install '\.\[{name}\]'"):
+    with pytest.raises(BadInputError, match=rf"pip install -e '\.\[{name}\]'"):
         await open_backend(SandboxSettings(backend=name))
 
 

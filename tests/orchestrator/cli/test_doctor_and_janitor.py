@@ -21,7 +21,7 @@ from tests.support.saved_runs import Command
 from tests.support.services.background import serve
 from tests.support.services.fixtures import flags_of, on, settings_of
 
-STEPS = ["name lookup", "tls", "credentials", "create", "exec", "files", "egress", "destroy"]
+STEPS = ["name lookup", "connect", "credentials", "create", "exec", "files", "egress", "destroy"]
 # Inside a sandbox, its own loopback.
 CLOSED = "127.0.0.1:9"
 
@@ -84,10 +84,10 @@ async def test_doctor_finds_the_step_that_fails(service, monkeypatch):
         unanswered.bind(("127.0.0.1", 0))
         for domain, step, said in [
             ("no..such.name", "name lookup", "DNS"),
-            (f"127.0.0.1:{unanswered.getsockname()[1]}", "tls", "service is up"),
-            (f"127.0.0.1:{service.port}", "tls", "start its address with http://"),
-            (f"http://127.0.0.1:{secure}", "tls", "Use https://"),
-            (f"127.0.0.1:{secure}", "tls", "SSL_CERT_FILE"),
+            (f"127.0.0.1:{unanswered.getsockname()[1]}", "connect", "service is up"),
+            (f"127.0.0.1:{service.port}", "connect", "start its address with http://"),
+            (f"http://127.0.0.1:{secure}", "connect", "Use https://"),
+            (f"127.0.0.1:{secure}", "connect", "SSL_CERT_FILE"),
         ]:
             name, text = await first_failure(service, opensandbox={"domain": domain})
             assert name == step and said in text

@@ -78,7 +78,7 @@ def test_check_finds_code_tasks_with_a_wrong_solution_or_toothless_tests(tmp_pat
 def test_a_harbor_task_is_refused_without_its_image_unless_the_user_opts_in(tmp_path, sandloop, bubblewrap):
     task = write_files(tmp_path / "copy", HARBOR)
     assert "--sandbox.ignore_needs true" in sandloop.error("check", task)
-    assert "1 of 1 tasks are sound" in sandloop.text("check", task, "--sandbox.ignore_needs", "true")
+    assert "Sound: 1 of 1 task " in sandloop.text("check", task, "--sandbox.ignore_needs", "true")
 
 
 def test_tests_at_fixed_paths_are_refused_under_nono(tmp_path, sandloop, nono):
@@ -102,3 +102,20 @@ def test_all_published_code_tasks_are_sound(sandloop, shared_data, path, count):
 def test_play_ends_even_if_the_sandbox_can_no_longer_submit(tmp_path, sandloop, bubblewrap):
     damage = "echo 'exit' > ~/.sandloop-shell; trap - EXIT"
     assert sandloop.json("play", write_task_folders(tmp_path), "-c", damage)["reward"] == 0
+
+
+def test_an_environments_own_tools_are_called_by_name_and_a_line_that_is_no_call_is_explained(tmp_path, sandloop):
+    write_rows(tmp_path / "sums.jsonl", {"prompt": "Reach 5.", "target": 5})
+    lines = ["add five", 'add {"amount": 5}', "finish"]
+    words = [word for line in lines for word in ("-c", line)]
+    result = sandloop.json("play", "sums.jsonl", "--env.kind", "tests.support.plugins:Adding", *words)
+    seen = [turn["observation"] for turn in result["turns"]]
+    assert seen[:2] == ['Call a tool as: add {"amount": "..."}; finish {}', "5"] and result["reward"] == 1
+
+
+def test_a_reward_functions_own_fault_is_named_and_a_reward_out_of_range_is_told(tmp_path, sandloop):
+    write_rows(tmp_path / "sums.jsonl", {"prompt": "Say 42.", "target": 42})
+    play = "play", "sums.jsonl", "-c", "it is 42", "--env.reward"
+    failed = sandloop.json(*play, "tests.support.plugins:hits", status=1)
+    assert failed["detail"].startswith("env.reward raised ValueError(") and "plugins.py line" in failed["detail"]
+    assert sandloop.json(*play, "tests.support.plugins:says_42")["reward"] == 2 and "outside 0 to 1" in sandloop.stderr
