@@ -15,7 +15,7 @@ _MAX_OUTPUT = 20_000
 # The tests' output goes to stderr and the reward files to stdout, which saves a download and keeps the two apart.
 # First go the agent's links into the tests, through which an expected file would be compared with itself.
 _GRADE = """cd {start} 2>/dev/null
-find . "${{TMPDIR:-/tmp}}" -type l -exec bash -c 'for link; do
+find . "${{TMPDIR:-/tmp}}" -xdev -type l -exec bash -c 'for link; do
   case $(realpath -m "$link")/ in "$SANDLOOP_TESTS"/*) rm -f "$link" ;; esac
 done' - {{}} + 2>/dev/null
 bash "$SANDLOOP_TESTS/test.sh" >&2
