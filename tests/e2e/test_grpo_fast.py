@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 
 from tests.support.gateway import call
@@ -14,6 +15,7 @@ FLAGS = """--exp_name tiny --dataset_mixer_list rows.jsonl 1.0 --tools swerl_van
 --active_sampling --push_to_hub false"""
 
 
+@pytest.mark.slow
 def test_grpo_fasts_flags_train_a_model_on_tmax_rows(joined, tmp_path, tiny_model, nono):
     write_task_folders(tmp_path / "folders", count=2)
     prompt = {"messages": [{"role": "user", "content": "Write 42."}]}

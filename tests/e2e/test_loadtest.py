@@ -1,12 +1,14 @@
 import re
 
+import pytest
+
 from actors.records import Episode, Outcome, Turn
 from orchestrator.ops.loadtest import Ending, Load, judge
 from orchestrator.telemetry.bottleneck import limiting_stage
 from tests.support.runs import Run
 
 
-def test_dying_sandboxes_on_a_full_service_give_no_wrong_reward_and_leak_nothing(tmp_path, bubblewrap):
+def test_dying_sandboxes_on_a_full_service_give_no_wrong_reward_and_leak_nothing(joined, tmp_path, bubblewrap):
     settings = {"pool.size": 24, "pool.workers": 2, "sandbox.faults.mean_life": 8, "sandbox.faults.capacity": 16}
     flags = ["--episodes", 80, "--turns", 4, "--think", 0.3, "--max-failure-rate", 0.1, "--json"]
     run = Run(tmp_path, "loadtest", *flags, settings=settings).finish()
@@ -16,7 +18,8 @@ def test_dying_sandboxes_on_a_full_service_give_no_wrong_reward_and_leak_nothing
     assert {0, 1} <= {event["reward"] for event in run.events("episode_ended")}
 
 
-def test_a_slow_service_fails_it_and_nothing_is_created_after_the_deadline(tmp_path):
+@pytest.mark.slow
+def test_a_slow_service_fails_it_and_nothing_is_created_after_the_deadline(joined, tmp_path):
     settings = {"pool.size": 4, "sandbox.faults.create_latency": 1}
     run = Run(tmp_path, "loadtest", "--duration", "5s", "--max-create-p95", 0.5, settings=settings).finish(1)
     p95 = re.search(r"Failed: .*the create p95 is ([\d.]+) s, above 0.5", run.stdout)

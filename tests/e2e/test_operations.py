@@ -17,7 +17,8 @@ BACKEND = {"sandbox.backend": "tests.support.ledger:Bookkeeper", "sandbox.usd_pe
 OPTIONAL_METRICS = {"debug/weight_sync_drift", "learner/mfu"}
 
 
-def test_cost_and_failures_agree_with_the_services_own_books(tmp_path, sandloop, bubblewrap):
+@pytest.mark.slow
+def test_cost_and_failures_agree_with_the_services_own_books(joined, tmp_path, sandloop, bubblewrap):
     faults = {"sound": 12, "mortal": 3, "forgetful": 1, "flaky": 2, "full": 2, "unpullable": 1, "missing": 1}
     faults |= {"stuck": 1, "ungraded": 2}
     for name in (f"{fault}-{number}" for fault, count in faults.items() for number in range(count)):
@@ -97,7 +98,9 @@ async def test_a_load_test_reads_while_it_runs_after_kill_9_and_after_another_at
 
 
 @pytest.mark.slow
-def test_a_training_run_emits_each_metric_of_the_dashboard_and_agrees_with_its_readers(tmp_path, sandloop, scripted):
+def test_a_training_run_emits_each_metric_of_the_dashboard_and_agrees_with_its_readers(
+    joined, tmp_path, sandloop, scripted
+):
     run = Run(tmp_path, "train", settings=scripted | {"eval.held_out_share": 0.25, "sandbox.usd_per_hour": 3}).finish()
     emitted = {name for row in run.metrics for name in row}
     for panel in (panel for panels in SECTIONS.values() for panel in panels):

@@ -87,6 +87,7 @@ async def test_a_live_run_holds_its_folder_and_listens_on_loopback_only(tmp_path
     assert len(listening) > 5 and {ip.removeprefix("::ffff:") for ip in listening} <= {"127.0.0.1", "::1"}
 
 
+@pytest.mark.slow
 def test_when_all_rewards_are_zero_the_run_stops_with_the_reason_and_keeps_its_model(joined, tmp_path, scripted):
     settings = {"engine.script": [fenced(SUBMIT)], "grpo.max_idle_steps": 2, "grpo.max_resampling": 1, "run.steps": 50}
     run = Run(tmp_path, "train", settings=scripted | settings).finish(1)

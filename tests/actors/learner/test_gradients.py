@@ -17,6 +17,7 @@ from tests.support.models import plain_logprobs, plain_model, save_tiny_model
 from tests.support.ranks import RankError, Ranks, train, weights_of
 
 ARCHITECTURES = ("llama", "qwen3", "qwen3_5_text")
+PRODUCTION = pytest.param("qwen3_5_text", 3, 2, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -197,7 +198,7 @@ def test_offloading_changes_no_gradient(ranks, model_of, stage, offload):
 
 
 @pytest.mark.parametrize("old", ["engine", "learner"])
-@pytest.mark.parametrize(("architecture", "stage", "split"), [("llama", 0, 1), ("qwen3", 2, 1), ("qwen3_5_text", 3, 2)])
+@pytest.mark.parametrize(("architecture", "stage", "split"), [("llama", 0, 1), ("qwen3", 2, 1), PRODUCTION])
 def test_epochs_of_minibatches_with_a_kl_equal_the_reference(ranks, model_of, architecture, stage, split, old):
     loss = {"beta": 0.5, "epochs": 2, "minibatches": 3, "old_logprobs": old}
     # Qwen3.5's gradients are so steep that longer steps would magnify rounding without bound.
@@ -213,7 +214,7 @@ def _first_adapters(spec):
     return {name: w.detach().numpy() for name, w in Scorer(spec, None, True).model.named_parameters() if "lora" in name}
 
 
-@pytest.mark.parametrize(("architecture", "stage", "split"), [("llama", 0, 1), ("llama", 2, 1), ("qwen3_5_text", 3, 2)])
+@pytest.mark.parametrize(("architecture", "stage", "split"), [("llama", 0, 1), ("llama", 2, 1), PRODUCTION])
 def test_lora_trains_as_peft_does_and_is_sent_merged(ranks, model_of, architecture, stage, split):
     settings = {"count": 2, "zero_stage": stage, "sequence_parallel": split, "gradient_checkpointing": True}
     # As above, a long step would magnify Qwen3.5's rounding.

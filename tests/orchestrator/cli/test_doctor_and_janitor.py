@@ -1,9 +1,7 @@
 import json
-import logging
 import socket
 import ssl
 import subprocess
-import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,8 +14,8 @@ from actors.sandboxes.protocol import SandboxSpec
 from actors.sandboxes.settings import SandboxSettings
 from orchestrator.config import Config
 from orchestrator.ops.doctor import doctor
+from tests.support.command import Command
 from tests.support.runs import SANDLOOP, flags
-from tests.support.saved_runs import Command
 from tests.support.services.background import serve
 from tests.support.services.fixtures import flags_of, on, settings_of
 
@@ -36,15 +34,11 @@ def sandloop(*arguments, settings=(), status=0):
 
 
 @pytest.fixture
-def in_process(capfd, monkeypatch):
+def in_process(capfd, monkeypatch, tmp_path):
     """As `sandloop`, without a start of Python and of the SDK for each call."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    log = logging.getLogger("sandloop")
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(log, name, getattr(log, name))
+    command = Command(capfd, monkeypatch, tmp_path)
 
     def call(*arguments, settings=(), status=0):
-        command = Command(capfd)
         # On a thread, since the command runs an event loop of its own.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(command.text, *arguments, *flags(dict(settings)), status=status).result()
