@@ -58,7 +58,7 @@ def test_each_environment_starts_from_the_runs_tables_and_is_saved_whole(tmp_pat
         ({"environments.shell.sandbox.budget_usd": "9"}, "it is for the whole run"),
         ({"environments.shell.sandbox.backend": "nono"}, "environment shell: sandbox.budget_usd: .* no known price"),
         ({"environments.sums.tasks.path": "questions.jsonl"}, r'environment sums: .* no "prompt" .*found: question'),
-        ({"environments.sums.env.reward": "none"}, "Other rows need env.reward"),
+        ({"environments.sums.env.reward": "none"}, "no tests .* Such rows need env.reward"),
         ({"environments.shell.env.command": "true"}, "gateway.public_url: not set"),
         ({"environments.shell.env.command": "true", "sandbox.network": "false"}, "sandbox.network: must be true"),
         ({"environments": [{"name": "a_b"}, {"name": "a-b"}]}, "two have the same name"),

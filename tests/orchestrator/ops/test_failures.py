@@ -75,7 +75,7 @@ def test_runs_stand_side_by_side_and_a_models_text_cannot_drive_the_terminal(tmp
     right = write_run(tmp_path / "right", started(), event("service_full"), *[ended()] * 4)
     text = sandloop.text("failures", left, right)
     rows = [re.split(" {2,}", line.strip()) for line in text.splitlines()]
-    assert rows[:2] == [["left", "an episode", "right", "an episode"], ["state", "finished", "crashed"]]
+    assert rows[:2] == [["left", "per episode", "right", "per episode"], ["state", "finished", "crashed"]]
     assert ["breaker", "1", "50.0%", "0", "0%"] in rows and ["service_full", "0", "0%", "1", "25.0%"] in rows
     assert ["t forged", "1 of 1", "breaker", r"\x1b[2J\ud800\u202e"] in rows
 
