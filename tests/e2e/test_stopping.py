@@ -18,19 +18,17 @@ LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
 @pytest.mark.parametrize(
-    ("number", "backend"),
+    ("number", "backend_name"),
     [
         (signal.SIGINT, "bubblewrap"),
         pytest.param(signal.SIGINT, "nono", marks=pytest.mark.slow),
         pytest.param(signal.SIGTERM, "bubblewrap", marks=pytest.mark.slow),
     ],
+    indirect=["backend_name"],
 )
-async def test_ctrl_c_in_mid_episode_leaves_nothing(request, tmp_path, scripted, number, backend):
+async def test_ctrl_c_in_mid_episode_leaves_nothing(tmp_path, scripted, number, backend_name):
     sleep = unique_sleep()
-    settings = {
-        "engine.script": [fenced(f"setsid {sleep} & {sleep}")],
-        "sandbox.backend": request.getfixturevalue(backend),
-    }
+    settings = {"engine.script": [fenced(f"setsid {sleep} & {sleep}")], "sandbox.backend": backend_name}
     with Run(tmp_path, "train", settings=scripted | settings) as run:
         await eventually(lambda: len(running(sleep)) == 32, 180)
         # A terminal sends Ctrl-C to the whole group, and people press it twice.
