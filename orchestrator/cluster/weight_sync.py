@@ -101,9 +101,11 @@ class WeightSync:
         """Each engine draws one token after each prefix of the probe, which takes it and the learners one pass."""
         if (probe := self._probe) is None:
             return {}, {}
+        # A lone one-token prompt crashes vLLM's linear attention on a CPU with bfloat16 instructions.
+        ends = range(min(2, len(probe)), len(probe) + 1)
         requests = [
             Request(probe[:end], 1, self._temperature, seed=version + end, cache_version=version, urgent=True)
-            for end in range(1, len(probe) + 1)
+            for end in ends
         ]
 
         def draw(engine: Remote[Engine]) -> Awaitable[list[Completion]]:
@@ -114,7 +116,7 @@ class WeightSync:
             return {}, silent
         tokens = np.array([[one.token_ids[0] for one in replies] for replies in drawn.values()]).T
         theirs = np.array([[one.logprobs[0] for one in replies] for replies in drawn.values()]).T
-        ours = await self._learners.score(probe, np.arange(len(probe)).repeat(len(drawn)), tokens.ravel())
+        ours = await self._learners.score(probe, np.repeat(ends, len(drawn)) - 1, tokens.ravel())
         # A low temperature magnifies rounding as much as it does a fault.
         drifts = np.abs(np.reshape(ours, theirs.shape) - theirs).mean(0) * min(1, self._temperature)
         return dict(zip(drawn, drifts.tolist(), strict=True)), silent

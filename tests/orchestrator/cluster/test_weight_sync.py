@@ -70,10 +70,11 @@ async def test_qwen3_5_as_it_is_published_trains_without_its_vision_half(ray_clu
     env = {"PYTHONPATH": with_torchvision(tmp_path), "WIRE_FUSE": str(tmp_path / "fuse")}
     async with synced(name, BROADCASTING, learner, dtype="bfloat16", env=env) as run:
         await in_first_learner(run, "install")
-        before = (await run.engines.sync()).drift
+        delivery = await run.engines.sync()
+        assert delivery.failed == {} and delivery.drift < 0.05
         await run.learners.step(awkward_batch(plain_model(name), 1))
         delivery = await run.engines.sync()
-        assert not delivery.failed and before < 0.05 > delivery.drift
+        assert delivery.failed == {} and delivery.drift < 0.05
         await run.learners.export(tmp_path / "export")
     start, exported = (plain_model(folder).state_dict() for folder in (name, tmp_path / "export"))
     assert all(0 < (start[key] - exported[key]).abs().max() < 0.05 for key in start if "proj" in key)
