@@ -69,7 +69,8 @@ async def test_tests_at_fixed_paths_see_neither_a_planted_reward_nor_a_planted_p
 
 @on("docker", "opensandbox")
 async def test_the_agent_cannot_hit_its_own_wrapper_by_name_or_by_emptying_tmp(sandbox):
-    by_text = "grep -la 'my[-]server' /proc/[0-9]*/cmdline; : my-server"
+    # -s, since a process may end between the listing and the reading.
+    by_text = "grep -las 'my[-]server' /proc/[0-9]*/cmdline; : my-server"
     by_name = 'for p in /proc/[0-9]*; do [ "$(<$p/comm)" = bash ] && [ $p != /proc/$$ ] && kill -9 ${p#/proc/}; done'
     assert (await sandbox.run(f"{by_text}; rm -rf /tmp; echo alive", timeout=30)).text == "alive\n"
     await sandbox.run(f"{(sleep := unique_sleep())} &", timeout=30)
