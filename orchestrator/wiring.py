@@ -17,6 +17,7 @@ from orchestrator.evaluation import EvaluationResult
 from orchestrator.evaluator import Evaluator
 from orchestrator.groups import GroupRunner
 from orchestrator.loop import Loop
+from orchestrator.ops.figures import counted
 from orchestrator.ops.load_runner import run_load
 from orchestrator.ops.loadtest import Load, Verdict, judge
 from orchestrator.plan import Plan
@@ -80,8 +81,8 @@ async def _attempt(plan: Plan, folder: RunFolder) -> dict[str, str]:
     if folder.resumed and folder.step == last and folder.model(last).exists() and evaluated:
         log.info("%s is already trained to step %d. Raise --run.steps to go on.", folder.path, last)
         return dict(folder.resumed.state["scheduler"]["set_aside"])
-    counts = len(plan.train_tasks), _kinds(config), len(plan.eval_tasks)
-    log.info("Training %s on %d %s tasks, with %d held out, in %s.", config.model.name, *counts, folder.path)
+    tasks = counted(len(plan.train_tasks), f"{_kinds(config)} task")
+    log.info("Training %s on %s, with %d held out, in %s.", config.model.name, tasks, len(plan.eval_tasks), folder.path)
     if config.eval.every and config.eval.held_out_share and not plan.eval_tasks:
         log.info("That is too few to hold any out. To evaluate all the same, set eval.path or eval.held_out_share.")
     if folder.resumed:
