@@ -104,13 +104,8 @@ async def run_evaluation(plan: Plan) -> EvaluationResult:
     config = plan.config
     path = new_subfolder(config, "evals")
     with open_run_folder(path, config) as folder:
-        log.info(
-            "Evaluating %s on %d %s tasks, in %s.",
-            config.model.name or "a script",
-            len(plan.eval_tasks),
-            _kinds(config),
-            path,
-        )
+        tasks = counted(len(plan.eval_tasks), f"{_kinds(config)} task")
+        log.info("Evaluating %s on %s, in %s.", config.model.name or "a script", tasks, path)
         async with _started(plan, folder) as (fleet, watchdog, _):
             runner = GroupRunner(fleet.pools, fleet.engines, folder.journal, config.run.seed)
             evaluation = await Evaluator(plan, runner, folder, watchdog).evaluate(0)
