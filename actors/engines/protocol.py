@@ -65,7 +65,7 @@ class Engine(Protocol):
         """Requests in flight go on with the new weights, from their next token."""
 
     async def seconds_stuck(self) -> float:
-        """How long it has had requests and made no progress on any."""
+        """How long it has had requests and made no progress on any. Raises `EngineLostError` if it is dead."""
 
     async def close(self) -> None: ...
 

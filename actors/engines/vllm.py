@@ -26,6 +26,18 @@ from actors.plugins import require_extra
 from actors.records import BroadcastStage, WeightBucket
 
 _PARTS_OF_A_MULTIMODAL_MODEL = ("model.language_model.", "model.visual.", "model.vision_", "model.multi_modal_")
+_CORE_DIED = "vLLM's engine core died"
+
+
+def _prepare_for_cpu(spec: EngineSpec) -> None:
+    os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(math.ceil(spec.settings.cache_size / (1 << 30)))
+    os.environ["OMP_NUM_THREADS"] = str(spec.hardware.threads())
+    if os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
+        # The model then runs in the engine core, as on a GPU. A worker process is only needed to bind threads.
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    if spec.settings.options.get("enforce_eager", True):
+        # Even then it would compile its sampler, which needs g++ and holds up the first request.
+        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
 
 
 class VllmEngine:
@@ -45,9 +57,7 @@ class VllmEngine:
         os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
         on_cpu = spec.hardware.device == "cpu"
         if on_cpu:
-            os.environ["VLLM_CPU_KVCACHE_SPACE"] = str(math.ceil(spec.settings.cache_size / (1 << 30)))
-            os.environ["OMP_NUM_THREADS"] = str(spec.hardware.threads())
-            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+            _prepare_for_cpu(spec)
         with heavy_imports():
             from vllm import AsyncEngineArgs
             from vllm.v1.engine.async_llm import AsyncLLM
@@ -115,7 +125,7 @@ class VllmEngine:
                         if draft.add(token, logprobs[token].logprob, self._version):
                             return draft.completion()
         except EngineDeadError as error:
-            raise EngineLostError("vLLM's engine core died") from error
+            raise EngineLostError(_CORE_DIED) from error
         raise RuntimeError("vLLM ended a request before its reply was complete")
 
     async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
@@ -166,6 +176,9 @@ class VllmEngine:
         await self._llm.resume_generation()
 
     async def seconds_stuck(self) -> float:
+        # vLLM never answers a call that its core dies in, such as a broadcast, and all other engines wait for that.
+        if self._llm.errored:
+            raise EngineLostError(_CORE_DIED)
         return self._pulse.seconds_stuck()
 
     async def close(self) -> None:

@@ -74,7 +74,7 @@ class EngineGroup:
             try:
                 if await asyncio.wait_for(actor.call(Engine.seconds_stuck), self._timeout) > self._timeout:
                     raise TimeoutError
-            except (RunError, TimeoutError) as error:
+            except (RunError, EngineLostError, TimeoutError) as error:
                 self.lose(index, str(error) or f"silent for {self._timeout:g} s")
             await asyncio.sleep(_PING_EVERY)
 
