@@ -236,9 +236,11 @@ def main() -> None:
     if arguments.be_trl:
         be_trl(arguments.be_trl, arguments.seed, arguments.trl)
         return
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    snapshot_download(CONFIG.model.name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    # Neither trainer's time is to include the download.
+    for file in ("model.safetensors", "tokenizer.json"):
+        hf_hub_download(CONFIG.model.name, file)
     with tempfile.TemporaryDirectory() as folder:
         tried = survey(Path(folder, "trl"), arguments.seed) if arguments.trl == "survey" else {}
         settings = min(tried, key=tried.get, default=arguments.trl)

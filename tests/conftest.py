@@ -14,6 +14,7 @@ from actors.sandboxes.settings import SandboxSettings
 from orchestrator.cluster.ray_environment import prepare_ray_environment
 
 ROOT = Path(__file__).parent.parent
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytest_plugins = ["tests.support.command", "tests.support.services.fixtures"]
 
 os.environ.pop("RAY_ADDRESS", None)
@@ -97,15 +98,23 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    from huggingface_hub import snapshot_download
+def smollm_folder(tmp_path_factory):
+    """Fetched file by file, as a run does: a mirror of the Hub may serve a model's files and not their listing."""
+    from huggingface_hub import hf_hub_download
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = tmp_path_factory.mktemp("smollm")
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     try:
-        snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        for file in files:
+            (folder / file).symlink_to(hf_hub_download(SMOLLM, file))
     except Exception as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
-    return name
+        pytest.skip(f"{SMOLLM} cannot be downloaded: {error}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm(smollm_folder):
+    return SMOLLM
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-from pathlib import Path
 
 import pytest
 
@@ -31,15 +30,12 @@ def behind_a_public_address(service, monkeypatch):
 @pytest.mark.timeout(1600)
 @on("bubblewrap", "huggingface")
 def test_each_real_agent_completes_a_training_step_with_the_small_model(
-    tmp_path, smollm, service, backend_name, monkeypatch
+    tmp_path, smollm_folder, service, backend_name, monkeypatch
 ):
-    from huggingface_hub import try_to_load_from_cache
-
-    # By its folder, since the stand-in takes the place of the Hub.
-    model = Path(try_to_load_from_cache(smollm, "config.json")).parent
     entries = "".join(f'[[environments]]\nname = "{name}"\nenv.agent = "{require(name)}"\n' for name in PRESETS)
     (tmp_path / "agents.toml").write_text(entries)
-    settings = {"model.name": model, "run.steps": 1, "eval.every": 0}
+    # By its folder, since the stand-in takes the place of the Hub.
+    settings = {"model.name": smollm_folder, "run.steps": 1, "eval.every": 0}
     settings |= {"tasks.path": write_task_folders(tmp_path / "tasks"), "env.slim_agent": True, "env.max_turns": 1}
     settings |= {"grpo.prompts_per_step": 3, "grpo.samples_per_prompt": 2, "grpo.active_sampling": False}
     # So small a model solves none of them, and equal rewards would give no gradient.

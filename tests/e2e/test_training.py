@@ -151,7 +151,7 @@ def test_eval_reports_by_task_with_no_learner(joined, tmp_path, scripted):
     [
         ("transformers", "tiny_model", (1.0, 0.7)),
         ("transformers", "smollm", (0.7, 1.0)),
-        ("vllm", "smollm", (0.7, 1.0)),
+        ("vllm", "smollm_folder", (0.7, 1.0)),
     ],
 )
 def test_on_policy_logprobs_match_a_plain_forward_pass_before_and_after_an_update(
