@@ -4,7 +4,6 @@ Rank 0 sends, in buckets. The other ranks only take part in gathering each weigh
 """
 
 import asyncio
-import socket
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
 from actors.modeling.weights import BUCKET_BYTES
+from actors.ports import reserved_port
 from actors.records import Broadcast, Receiver
 
 Weights = Iterator[tuple[str, torch.Tensor]]
@@ -112,11 +112,10 @@ class Broadcaster:
 
     def _form_group(self, engines: _Engines) -> None:
         self._abort()
-        with socket.create_server((self._host, 0)) as free:
-            port = free.getsockname()[1]
         size = 1 + len(engines.order.receivers) * engines.order.gpus_each
-        info = NCCLTrainerInitInfo(self._host, port, size, packed_buffer_size_bytes=BUCKET_BYTES, rank=0)
-        self._sender = WeightTransferTrainerFactory.trainer_init(info, client=engines, source=self._source)
+        with reserved_port(self._host) as port:
+            info = NCCLTrainerInitInfo(self._host, port, size, packed_buffer_size_bytes=BUCKET_BYTES, rank=0)
+            self._sender = WeightTransferTrainerFactory.trainer_init(info, client=engines, source=self._source)
         self._members = tuple(engines.order.receivers)
 
     def _abort(self) -> None:

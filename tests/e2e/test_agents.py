@@ -1,11 +1,11 @@
 """Whole runs in which agents own the loop."""
 
 import contextlib
-import socket
 
 import pytest
 
 from actors.envs.agent.presets import PRESETS
+from actors.ports import reserved_port
 from tests.support.agents import require, small_agent
 from tests.support.gateway import call
 from tests.support.runs import Run
@@ -19,10 +19,9 @@ PUBLIC_PORT = 8642
 @contextlib.contextmanager
 def behind_a_public_address(service, monkeypatch):
     """The stand-in's sandboxes have no network. One port of their own loopback leads to the gateway."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    monkeypatch.setattr(service, "_new_box", lambda tags: Box(tags, forward=(PUBLIC_PORT, port)))
-    yield flags_of(service) | {"gateway.port": port, "gateway.public_url": f"http://127.0.0.1:{PUBLIC_PORT}"}
+    with reserved_port() as port:
+        monkeypatch.setattr(service, "_new_box", lambda tags: Box(tags, forward=(PUBLIC_PORT, port)))
+        yield flags_of(service) | {"gateway.port": port, "gateway.public_url": f"http://127.0.0.1:{PUBLIC_PORT}"}
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import importlib.util
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -16,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 
+from actors.ports import reserved_port
 from tests.support.agents import examples
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.processes import processes_of_sandboxes
@@ -76,11 +76,9 @@ def test_the_service_yields_graded_groups_with_exact_tokens_and_takes_new_weight
 
 
 @contextlib.contextmanager
-def vllm_server(model, log):
+def vllm_server(model, log, port):
     if not importlib.util.find_spec("vllm"):
         pytest.skip("vllm is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512"
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, *flags.split()]
     env = os.environ | {
@@ -107,7 +105,7 @@ def vllm_server(model, log):
 
 @pytest.mark.slow
 def test_a_running_vllm_server_gives_exact_tokens_despite_the_models_generation_defaults(joined, tmp_path, tiny_model):
-    with vllm_server(tiny_model, tmp_path / "vllm.log") as url:
+    with reserved_port() as port, vllm_server(tiny_model, tmp_path / "vllm.log", port) as url:
         settings = EVEN_BYTES | {"model.name": tiny_model, "engine.kind": "server", "engine.url": f"{url}/v1"}
         groups, after = json.loads(program(tmp_path, YIELDING, **settings).stdout)
     model = plain_model(tiny_model)

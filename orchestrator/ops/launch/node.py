@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from actors.errors import BadInputError, RunError
+from actors.ports import reserved_port
 from orchestrator.cluster.ray_environment import joins_a_cluster
 from orchestrator.ops.launch.children import Child, end, reap_orphans, wait_until
-from orchestrator.ops.launch.replicas import Replica, ray_start, reach
+from orchestrator.ops.launch.replicas import Replica, ray_follower, ray_head, reach
 from orchestrator.ops.launch.sweeping import Sweep
 from orchestrator.signals import Interrupted
 
@@ -78,7 +79,7 @@ class Node:
                 head_ip = self._await(replica.leader_ip, f"the name {replica.leader} was not found")
                 if replica.rank:
                     return self._serve(replica, head_ip)
-                self._lead(replica, head_ip)
+                self._lead(replica, head_ip, stack.enter_context(reserved_port(head_ip)))
             return self._run_commands()
 
     def _ended_service(self) -> str | None:
@@ -110,10 +111,10 @@ class Node:
         self._await(socket.is_socket, "Podman has no socket")
         os.environ["DOCKER_HOST"] = url
 
-    def _lead(self, replica: Replica, ip: str) -> None:
+    def _lead(self, replica: Replica, ip: str, client_port: int) -> None:
         if _way_to(ip, replica.port):
             raise RunError(f"Port {replica.port} of {replica.leader} is in use, so Ray cannot start there.")
-        self._services.append(Child("Ray", ray_start(replica, ip, ip), os.environ))
+        self._services.append(Child("Ray", ray_head(ip, replica.port, client_port), os.environ))
         self._await(lambda: _way_to(ip, replica.port), "Ray has not started")
         os.environ["RAY_ADDRESS"] = f"{ip}:{replica.port}"
         command = [sys.executable, "-P", "-m", "orchestrator.ops.launch.roll_call", str(replica.count)]
@@ -130,7 +131,7 @@ class Node:
         head = f"{replica.leader}:{replica.port}"
         log.info("Replica %d of %d waits for the Ray head at %s.", replica.rank, replica.count, head)
         own_ip = self._await(lambda: _way_to(head_ip, replica.port), f"no Ray head answers at {head}")
-        self._services.append(Child("Ray", ray_start(replica, head_ip, own_ip), os.environ))
+        self._services.append(Child("Ray", ray_follower(own_ip, head_ip, replica.port), os.environ))
         heard, leave_by = time.monotonic(), math.inf
         while time.monotonic() < leave_by:
             problem, answer = self._ended_service(), reach(head_ip, replica.port)

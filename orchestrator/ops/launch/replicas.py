@@ -60,14 +60,18 @@ def reach(ip: str, port: int) -> str | OSError:
         return error
 
 
-def ray_start(replica: Replica, head_ip: str, own_ip: str) -> list[str]:
+def ray_head(ip: str, port: int, client_port: int) -> list[str]:
+    """The client server cannot be turned off, and two jobs on a node would both ask for its default port."""
+    head = ["--head", f"--port={port}", f"--ray-client-server-port={client_port}", "--include-dashboard=false"]
+    return [*_ray_start(ip), *head]
+
+
+def ray_follower(own_ip: str, head_ip: str, port: int) -> list[str]:
+    return [*_ray_start(own_ip), f"--address={head_ip}:{port}"]
+
+
+def _ray_start(own_ip: str) -> list[str]:
     """With `--block`, Ray's processes stay the command's children. Its other ports are any that are free."""
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
     command += [f"--node-ip-address={own_ip}", "--dashboard-agent-listen-port=0"]
-    command += ["--min-worker-port=0", "--max-worker-port=0"]
-    if replica.rank:
-        return [*command, f"--address={head_ip}:{replica.port}"]
-    with socket.create_server((own_ip, 0)) as free:
-        client_port = free.getsockname()[1]
-    head = ["--head", f"--port={replica.port}", f"--ray-client-server-port={client_port}"]
-    return [*command, *head, "--include-dashboard=false"]
+    return [*command, "--min-worker-port=0", "--max-worker-port=0"]

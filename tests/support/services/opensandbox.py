@@ -15,7 +15,8 @@ import aiohttp
 import httpx
 from aiohttp import web
 
-from tests.support.services.background import listening_socket, serve
+from actors.ports import reserved_port
+from tests.support.services.background import serve
 
 KEY = "osb-key-do-not-tell"
 _CONFIG = """
@@ -62,8 +63,13 @@ class OpenSandbox:
         start = b'#!/bin/bash\n/opt/opensandbox/execd &\nexec "$@"\n'
         podman.pull(podman.registry.add("library/execd", daemon | {"bootstrap.sh": start}))
         self.port, self._stop_gateway = serve(self.handle)
-        with listening_socket() as free:
-            port = free.getsockname()[1]
+        with reserved_port() as port:
+            self._start_server(port)
+        self.env = {"OPEN_SANDBOX_DOMAIN": f"http://127.0.0.1:{self.port}", "OPEN_SANDBOX_API_KEY": KEY}
+        self.settings = {"backend": "opensandbox", "image": "base"}
+
+    def _start_server(self, port):
+        podman = self.podman
         config, log = podman.folder / "opensandbox.toml", podman.folder / "opensandbox.log"
         config.write_text(_CONFIG.format(port=port, gateway=self.port, key=KEY, folder=podman.folder))
         # Podman stops reading an archive at its end mark, and now and then fails on the padding that Python adds.
@@ -83,8 +89,6 @@ class OpenSandbox:
         while not self._is_up():
             assert self._process.poll() is None, log.read_text()
             time.sleep(0.1)
-        self.env = {"OPEN_SANDBOX_DOMAIN": f"http://127.0.0.1:{self.port}", "OPEN_SANDBOX_API_KEY": KEY}
-        self.settings = {"backend": "opensandbox", "image": "base"}
 
     def _is_up(self):
         try:
