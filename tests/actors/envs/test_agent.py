@@ -45,6 +45,7 @@ async def test_a_real_agent_solves_a_task_in_one_segment_of_exactly_the_sampled_
     assert (episode.outcome, episode.reward, len(episode.segments)) == (Outcome.SUBMITTED, 1, 1), episode
     assert len(made.tap.requests) == 3 and "a secret w" in str(episode.segments[0].messages)
     made.tap.assert_exact(episode.segments)
+    print(f"{agent}'s first prompt has {len(made.tap.requests[0].prompt_ids)} tokens, a byte each")
 
 
 async def test_without_a_network_it_reaches_the_gateway_and_not_this_machine():

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import uuid
 from pathlib import Path
@@ -64,13 +65,13 @@ async def test_the_machines_unix_sockets_are_out_of_reach(sandbox):
         assert (await sandbox.run(connect("AF_UNIX", path), timeout=30)).exit_code == 1
 
 
-@pytest.mark.parametrize("python", [None, sys._base_executable])
-async def test_neither_the_users_home_nor_their_secrets_are_visible(create, monkeypatch, python):
+@pytest.mark.parametrize("system_python", [True, False])
+async def test_neither_the_users_home_nor_their_secrets_are_visible(create, monkeypatch, own_python, system_python):
     monkeypatch.setenv("SERVICE_API_KEY", "hunter2")
     with tempfile.NamedTemporaryFile("w", dir=Path.home()) as file:
         print("hunter2", file=file, flush=True)
         os.chmod(file.name, 0o666)
-        sandbox = await create(python=python)
+        sandbox = await create(python=None if system_python else str(own_python))
         result = await sandbox.run(f"env; cat {file.name} /proc/*/environ; echo changed > {file.name}", timeout=30)
         assert "PATH=" in result.text and "hunter2" not in result.text
         assert Path(file.name).read_text() == "hunter2\n"
@@ -169,9 +170,9 @@ async def test_a_command_line_that_only_looks_like_a_label_is_not_listed(backend
     assert list(await backend.find(tags)) == [sandbox.id]
 
 
-def altered_machine(*mounts):
-    """A command prefix: this machine, with every folder above this Python and this project open to all users."""
-    needed = [Path(sys.base_prefix), Path(sys.prefix), ROOT]
+def altered_machine(python_prefix, *mounts):
+    """A command prefix: this machine, with every folder above that Python and this project open to all users."""
+    needed = [python_prefix, Path(sys.prefix), ROOT]
     closed = {folder for path in needed for folder in (path, *path.parents)[1:] if not folder.stat().st_mode & 1}
     prefix = ["bwrap", "--dev-bind", "/", "/"]
     prefix += [word for folder in sorted(closed) for word in ("--tmpfs", str(folder))]
@@ -182,22 +183,27 @@ def altered_machine(*mounts):
 @pytest.mark.parametrize("user", [0, 54321])
 @pytest.mark.parametrize("system_python", [True, False])
 def test_python_runs_for_root_and_ordinary_users_with_or_without_a_system_python(
-    root_user, backend_name, user, system_python
+    root_user, backend_name, own_python, user, system_python
 ):
-    system = os.path.realpath("/usr/bin/python3")
-    if not system_python and os.path.realpath(sys._base_executable) == system:
-        pytest.skip("this test needs to be run by a Python other than the system's")
+    system, own_prefix = os.path.realpath("/usr/bin/python3"), own_python.parents[1]
     hide = [] if system_python else ["--ro-bind", "/dev/null", system]
     prefix = ["bwrap", "--dev-bind", "/", "/", *hide]
     if user:
-        prefix = [*altered_machine(*hide), "setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+        prefix = [
+            *altered_machine(own_prefix, *hide),
+            "setpriv",
+            f"--reuid={user}",
+            f"--regid={user}",
+            "--clear-groups",
+        ]
     which = "python -c 'import json, sqlite3, sys; print(sys.base_prefix)'"
     commands = [f"{which} > prefix", f"#grader\ncat prefix; {which}"]
     prefix += ["prlimit", "--cpu=10"]  # It needs under a second, whoever runs it.
+    prefix += ["env", f"PYTHONPATH={ROOT}:{sysconfig.get_path('purelib')}"]
     done = subprocess.run(
-        [*prefix, sys.executable, "-c", OWNER, backend_name, "", *commands], capture_output=True, text=True, check=False
+        [*prefix, own_python, "-c", OWNER, backend_name, "", *commands], capture_output=True, text=True, check=False
     )
-    assert done.stdout.split() == ["/usr" if system_python else sys.base_prefix] * 2, done.stderr
+    assert done.stdout.split() == ["/usr" if system_python else str(own_prefix)] * 2, done.stderr
 
 
 def test_a_full_disk_on_the_host_is_not_the_agents_doing(root_user, nono, tmp_path):
