@@ -16,9 +16,8 @@ import signal
 from pathlib import Path
 
 from actors.errors import BadInputError, CreateFailedError, ServiceError, TaskBrokenError
-from actors.sandboxes.hosted import scripts
 from actors.sandboxes.hosted.backend import HostedBackend
-from actors.sandboxes.hosted.link import Link
+from actors.sandboxes.hosted.link import Link, PipedLink
 from actors.sandboxes.hosted.node_lock import node_lock
 from actors.sandboxes.hosted.single_flight import SingleFlight
 from actors.sandboxes.images import Pull, says_no_such_image
@@ -171,14 +170,14 @@ class Apptainer(HostedBackend):
         await super().close()
 
 
-class _Link(Link):
+class _Link(PipedLink):
     def __init__(self, backend: Apptainer, sandbox_id: str, watcher: asyncio.subprocess.Process) -> None:
         assert watcher.stdin is not None
         self.id, self._backend, self._pipe = sandbox_id, backend, watcher.stdin
 
-    async def execute(self, script: bytes) -> str:
-        argv = ["--quiet", "exec", "--cleanenv", "--pwd", "/", f"instance://sandloop-{self.id}"]
-        return (await self._backend.call([*argv, *scripts.reading_stdin(script)], script))[1]
+    async def pipe(self, argv: list[str], stdin: bytes) -> str:
+        enter = ["--quiet", "exec", "--cleanenv", "--pwd", "/", f"instance://sandloop-{self.id}"]
+        return (await self._backend.call([*enter, *argv], stdin))[1]
 
     async def renew(self) -> None:
         self._pipe.write(b"\n")

@@ -12,9 +12,8 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError
 
 from actors.errors import BadInputError, CredentialsError, EpisodeError, ServiceError, ServiceFullError, TaskBrokenError
-from actors.sandboxes.hosted import scripts
 from actors.sandboxes.hosted.backend import HostedBackend, one_line
-from actors.sandboxes.hosted.link import Link
+from actors.sandboxes.hosted.link import Link, PipedLink
 from actors.sandboxes.images import says_no_such_image
 from actors.sandboxes.protocol import SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
@@ -95,13 +94,13 @@ class HuggingFace(HostedBackend):
         await _on_a_thread(cancel)
 
 
-class _Link(Link):
+class _Link(PipedLink):
     def __init__(self, sandbox: "huggingface_hub.Sandbox") -> None:
         self.id, self._sandbox = sandbox.id, sandbox
 
-    async def execute(self, script: bytes) -> str:
-        argv = ["env", "-u", "SBX_TOKEN", *scripts.reading_stdin(script)]
-        result = await _on_a_thread(lambda: self._sandbox.run(argv, shell=False, stdin=script.decode(), check=False))
+    async def pipe(self, argv: list[str], stdin: bytes) -> str:
+        argv = ["env", "-u", "SBX_TOKEN", *argv]
+        result = await _on_a_thread(lambda: self._sandbox.run(argv, shell=False, stdin=stdin.decode(), check=False))
         return result.stdout
 
     async def close(self) -> None:

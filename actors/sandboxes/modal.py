@@ -10,9 +10,8 @@ from modal.config import config
 from modal.stream_type import StreamType
 
 from actors.errors import CredentialsError, EpisodeError, ServiceError, ServiceFullError, TaskBrokenError
-from actors.sandboxes.hosted import scripts
 from actors.sandboxes.hosted.backend import HostedBackend, one_line
-from actors.sandboxes.hosted.link import Link
+from actors.sandboxes.hosted.link import Link, PipedLink
 from actors.sandboxes.hosted.sandbox import HostedSandbox
 from actors.sandboxes.hosted.single_flight import SingleFlight
 from actors.sandboxes.images import Pull, says_no_such_image
@@ -142,14 +141,14 @@ class Modal(HostedBackend):
         await super().close()
 
 
-class _Link(Link):
+class _Link(PipedLink):
     def __init__(self, sandbox: modal.Sandbox) -> None:
         self.id, self._sandbox = sandbox.object_id, sandbox
 
-    async def execute(self, script: bytes) -> str:
-        process = await self._sandbox.exec.aio(*scripts.reading_stdin(script), stderr=StreamType.DEVNULL, text=False)
-        for start in range(0, len(script), _STDIN_PIECE):
-            process.stdin.write(script[start : start + _STDIN_PIECE])
+    async def pipe(self, argv: list[str], stdin: bytes) -> str:
+        process = await self._sandbox.exec.aio(*argv, stderr=StreamType.DEVNULL, text=False)
+        for start in range(0, len(stdin), _STDIN_PIECE):
+            process.stdin.write(stdin[start : start + _STDIN_PIECE])
             await process.stdin.drain.aio()
         printed: bytes = await process.stdout.read.aio()
         return printed.decode(errors="replace")

@@ -275,10 +275,14 @@ class _Link(Link):
     async def execute(self, script: bytes) -> str:
         if len(script) > _MAX_INLINE:
             path = f"/tmp/.sandloop-{secrets.token_hex(8)}"
-            await self._sandbox.files.write_file(path, script, mode=600)
+            await self.write(path, script)
             script = f'script=$(<{path}) && rm {path} && eval "$script"'.encode()
         execution = await self._sandbox.commands.run(f"exec {scripts.inline(script)}")
         return "\n".join(line.text for line in execution.logs.stdout)
+
+    async def write(self, path: str, data: bytes) -> bool:
+        await self._sandbox.files.write_file(path, data, mode=600)
+        return True
 
     async def renew(self) -> None:
         await self._backend.extend(self.id)

@@ -20,7 +20,7 @@ from actors.sandboxes.docker.balancer import Balancer
 from actors.sandboxes.docker.image_cache import ImageCache
 from actors.sandboxes.hosted import scripts
 from actors.sandboxes.hosted.backend import HostedBackend, one_line
-from actors.sandboxes.hosted.link import Link
+from actors.sandboxes.hosted.link import Link, PipedLink
 from actors.sandboxes.protocol import SandboxSpec, Tags
 from actors.sandboxes.settings import SandboxSettings
 
@@ -218,16 +218,16 @@ async def _remove(host: _Host, container_id: str) -> None:
         raise
 
 
-class _Link(Link):
+class _Link(PipedLink):
     def __init__(self, container: DockerContainer) -> None:
         self.id, self._container = container.id, container
 
-    async def execute(self, script: bytes) -> str:
-        execution = await self._container.exec(scripts.reading_stdin(script), stdin=True, stderr=False)
+    async def pipe(self, argv: list[str], stdin: bytes) -> str:
+        execution = await self._container.exec(argv, stdin=True, stderr=False)
         printed = bytearray()
         stream = execution.start()
         try:
-            await stream.write_in(script)
+            await stream.write_in(stdin)
             while (message := await stream.read_out()) is not None:
                 printed += message.data
         finally:

@@ -1,8 +1,11 @@
 """The little that a service must do for one sandbox, and where in it commands run."""
 
+import base64
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from actors.sandboxes.hosted import scripts
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Link(ABC):
     async def execute(self, script: bytes) -> str:
         """Run a bash script of any size, and return what it printed. Line ends and stderr may be lost."""
 
+    async def write(self, path: str, data: bytes) -> bool:
+        """Store a piece of a large upload in /tmp, where commands can read it. False: there is no way but a script."""
+        return False
+
     async def renew(self) -> None:
         """Right for a service with an idle timeout."""
         await self.execute(b":")
@@ -47,3 +54,19 @@ class Link(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Release the connections."""
+
+
+class PipedLink(Link):
+    """For a service that can feed a command's stdin."""
+
+    @abstractmethod
+    async def pipe(self, argv: list[str], stdin: bytes) -> str:
+        """Returns the command's stdout."""
+
+    async def execute(self, script: bytes) -> str:
+        return await self.pipe(scripts.reading_stdin(script), script)
+
+    async def write(self, path: str, data: bytes) -> bool:
+        text = base64.b64encode(data)
+        await self.pipe(scripts.storing_stdin(path, len(text)), text)
+        return True

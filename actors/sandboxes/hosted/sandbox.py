@@ -47,8 +47,11 @@ class _Shell:
     async def _transfer(self, command: str, max_output: int) -> CommandResult:
         return await _retried(lambda: self.run(command, timeout=_TRANSFER_TIMEOUT, max_output=max_output))
 
+    async def _write(self, path: str, data: bytes) -> bool:
+        return await _retried(lambda: self._sandbox.write_piece(path, data))
+
     async def upload(self, files: Mapping[str, File]) -> None:
-        await transfers.upload(self._transfer, files)
+        await transfers.upload(self._transfer, self._write, files)
 
     async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
         return await transfers.download(self._transfer, path, max_bytes)
@@ -71,6 +74,11 @@ class _Grader(_Shell):
                 return result
         return await self._sandbox.carry_out(run)
 
+    async def _write(self, path: str, data: bytes) -> bool:
+        if self._opening:  # The agent's processes must be gone before any of the tests arrives.
+            await self._transfer(":", 1)
+        return await super()._write(path, data)
+
 
 class HostedSandbox(_Shell):
     def __init__(self, backend: "HostedBackend", link: Link, layout: Layout) -> None:
@@ -84,6 +92,12 @@ class HostedSandbox(_Shell):
             raise SandboxGoneError()
         with self._backend.translating(SandboxLostError):
             return await self._link.execute(script.encode(errors="replace"))
+
+    async def write_piece(self, path: str, data: bytes) -> bool:
+        if self._destroyed:
+            raise SandboxGoneError()
+        with self._backend.translating(SandboxLostError):
+            return await self._link.write(path, data)
 
     async def carry_out(self, run: Run, opening: str = "") -> CommandResult:
         printed = await self._execute(opening + run.script)

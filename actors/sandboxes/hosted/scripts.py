@@ -49,6 +49,11 @@ def reading_stdin(script: bytes) -> list[str]:
     return under_bash(f'eval "$(head -c {len(script)})"', otherwise=drain)
 
 
+def storing_stdin(path: str, size: int) -> list[str]:
+    """A command line that decodes base64 into a file. It does not truncate, so a late duplicate changes nothing."""
+    return ["/bin/sh", "-c", f'head -c {size} | {{ base64 -d 1<>"$0"; cat >/dev/null; }}', path]
+
+
 def inline(script: bytes) -> str:
     """A command line that runs a script. It ends up short, so that the agent's `ps` and `pkill -f` miss the text."""
     start = """exec bash --norc -c 'eval "$(base64 -d)"' sandloop < <(printf %s "$1")"""

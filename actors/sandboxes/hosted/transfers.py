@@ -1,4 +1,7 @@
-"""Uploads and downloads as commands, so that they have a command's confinement on every service."""
+"""Uploads and downloads as commands, so that they have a command's confinement on every service.
+
+Only the pieces of a large upload may go another way, to /tmp. A command then unpacks them.
+"""
 
 import asyncio
 import base64
@@ -15,6 +18,8 @@ from actors.sandboxes.protocol import CommandResult
 
 Runner = Callable[[str, int], Awaitable[CommandResult]]
 """Takes a command that may safely run twice, and how much output to keep."""
+Writer = Callable[[str, bytes], Awaitable[bool]]
+"""`Link.write`."""
 
 # Bash holds a whole piece in memory, a few times over, and the worker's loop waits while it is encoded.
 _PIECE = 3 << 19
@@ -51,7 +56,25 @@ def _printing(piece: bytes) -> str:
     return f"printf %s {base64.b64encode(piece).decode()} | base64 -d"
 
 
-async def upload(run: Runner, files: Mapping[str, File]) -> None:
+async def _stage(run: Runner, write: Writer, archive: bytes) -> str:
+    """Returns a shell word for the files that hold it. Bash parses data slowly, so commands are the last resort."""
+    name, starts = f".sandloop-{secrets.token_hex(8)}", range(0, len(archive), _PIECE)
+    for index, start in enumerate(starts):
+        if not await write(f"/tmp/{name}.{index:06}", archive[start : start + _PIECE]):
+            break
+    else:
+        pieces = f"/tmp/{name}.*"
+        whole = await run(f"(($(cat {pieces} | wc -c) == {len(archive)})) || {{ rm -f {pieces}; false; }}", _MESSAGE)
+        if not whole.exit_code:
+            return pieces
+    stage = f'"${{TMPDIR:-/tmp}}/{name}"'
+    for index, start in enumerate(starts):
+        store = f"dd of={stage} bs={_PIECE} seek={index} iflag=fullblock conv=notrunc"
+        _checked(await run(f"{_printing(archive[start : start + _PIECE])} | {store}", _MESSAGE), errno.EIO)
+    return stage
+
+
+async def upload(run: Runner, write: Writer, files: Mapping[str, File]) -> None:
     # A folder in an archive would replace a link to one.
     steps = [f"mkdir -p -- {quote(path)}" for path in files if path.endswith("/")]
     if regular := {path: file for path, file in files.items() if not path.endswith("/")}:
@@ -59,11 +82,8 @@ async def upload(run: Runner, files: Mapping[str, File]) -> None:
         if len(archive) <= _PIECE:
             steps.append(f"{_printing(archive)} | {_UNPACK} -f -")
         else:
-            stage = f'"${{TMPDIR:-/tmp}}/.sandloop-{secrets.token_hex(8)}"'
-            for index, start in enumerate(range(0, len(archive), _PIECE)):
-                write = f"dd of={stage} bs={_PIECE} seek={index} iflag=fullblock conv=notrunc"
-                _checked(await run(f"{_printing(archive[start : start + _PIECE])} | {write}", _MESSAGE), errno.EIO)
-            _checked(await run(" && ".join([*steps, f"{_UNPACK} -f {stage}"]), _MESSAGE), errno.EIO)
+            stage = await _stage(run, write, archive)
+            _checked(await run(" && ".join([*steps, f"cat {stage} | {_UNPACK} -f -"]), _MESSAGE), errno.EIO)
             steps = [f"rm -f {stage}"]
     if steps:
         _checked(await run(" && ".join(steps), _MESSAGE), errno.EIO)
