@@ -1,9 +1,11 @@
 import asyncio
+import contextlib
 import os
 import shutil
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -131,6 +133,11 @@ def ray_cluster():
     from orchestrator.cluster.ray_session import ray_session
 
     with ray_session():
+        # It polls the log of every actor that there ever was, ten times a second, and no test reads what it sends.
+        for process in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if any(word.endswith("/log_monitor.py") for word in process.cmdline()):
+                    process.kill()
         yield
 
 

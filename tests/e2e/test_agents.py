@@ -34,7 +34,7 @@ def test_each_real_agent_completes_a_training_step_with_the_small_model(
     entries = "".join(f'[[environments]]\nname = "{name}"\nenv.agent = "{require(name)}"\n' for name in PRESETS)
     (tmp_path / "agents.toml").write_text(entries)
     # By its folder, since the stand-in takes the place of the Hub.
-    settings = {"model.name": smollm_folder, "run.steps": 1, "eval.every": 0}
+    settings = {"model.name": smollm_folder, "run.steps": 1, "eval.every": 0, "checkpoint.enabled": False}
     settings |= {"tasks.path": write_task_folders(tmp_path / "tasks"), "env.slim_agent": True, "env.max_turns": 1}
     settings |= {"grpo.prompts_per_step": 3, "grpo.samples_per_prompt": 2, "grpo.active_sampling": False}
     # So small a model solves none of them, and equal rewards would give no gradient.
