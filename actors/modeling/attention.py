@@ -63,13 +63,19 @@ class _Block:
     mask: torch.Tensor | None
 
 
+def _union(left: NDArray[np.int64], right: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`np.union1d` hashes before it sorts, which is many times slower."""
+    both = np.sort(np.concatenate([left, right]))
+    return np.compress(np.append(True, both[1:] != both[:-1]), both)
+
+
 def _blocks(branches: Sequence[Branch], device: torch.device) -> list[_Block]:
     blocks = []
     start = 0
     while start < len(branches):
         end, rows, keys = start + 1, branches[start].new, branches[start].slots
         while end < len(branches):
-            joined = np.union1d(keys, branches[end].slots)
+            joined = _union(keys, branches[end].slots)
             if (rows + branches[end].new) * len(joined) > _MAX_MASK_CELLS:
                 break
             end, rows, keys = end + 1, rows + branches[end].new, joined
