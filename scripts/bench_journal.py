@@ -95,8 +95,8 @@ def write_episodes(folder: Path) -> None:
         ids[0] = 0
         logprobs = (-rng.exponential(size=TOKENS) * mask).astype(np.float32)
         segment = Segment(ids, mask, logprobs, mask.astype(np.int32) - 1, ({"role": "user", "content": "!"},))
-        group = number // 8
-        episode = Episode(f"g{group}-{number % 8}", f"task-{group}", f"g{group}", Outcome.SUBMITTED, 1, "", (segment,))
+        group = f"g{number // 8}"
+        episode = Episode(f"{group}-{number % 8}", f"task-{group}", group, Outcome.SUBMITTED, 1, segments=(segment,))
         stored.append(StoredEpisode(episode, Fate.TRAINED, 0.5))
     EpisodeStore(folder).write_trained(1, stored)
     for step in range(2, STEPS + 1):

@@ -18,7 +18,7 @@ def write_forms(root: Path) -> list[Path]:
         for name in FILES:
             path = root / "folders" / f"task-{number}" / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(f"echo {number}\n" * 50)
+            path.write_text(f"team/task:{number}\n" if name == "image.txt" else f"echo {number}\n" * 50)
     with tarfile.open(root / "task-data.tar.gz", "w:gz", format=tarfile.GNU_FORMAT) as archive:
         archive.add(root / "folders", ".")
     messages = [{"role": "user", "content": "Do it. " * 200}]

@@ -83,9 +83,9 @@ class _Box:
 async def _opensandbox(request):
     if request.path == "/command":
         text = await _answer((await request.json())["command"].encode())
-        return web.Response(
-            text=json.dumps({"type": "stdout", "timestamp": 0, "text": text}) + "\n\n", content_type="text/event-stream"
-        )
+        events = {"type": "stdout", "text": text}, {"type": "execution_complete", "execution_time": 1}
+        stream = "".join(json.dumps(event | {"timestamp": 0}) + "\n\n" for event in events)
+        return web.Response(text=stream, content_type="text/event-stream")
     if "endpoints" in request.path:
         return web.json_response({"endpoint": request.host})
     info = {
