@@ -16,15 +16,23 @@ from transformers import (
 from sandloop.actors.engines.scripted import byte_vocabulary
 
 END = 257
+MIXTURES = ("qwen3_moe", "qwen3_5_moe_text", "glm4_moe")
+"""Mixtures of experts. GLM's first layer is dense, as in the published models."""
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+# vLLM on a CPU needs the experts' widths to be multiples of 32.
+_EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "tie_word_embeddings": False}
 _EXTRA = {
     "mistral": {"sliding_window": None},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 16,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-    },
+    "qwen3_5_text": _HYBRID,
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True},
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 32},
+    "glm4_moe": _EXPERTS | {"n_routed_experts": 8, "use_qk_norm": True, "routed_scaling_factor": 2.5},
 }
 _HOLLOW_MODULE = """
 from unittest.mock import MagicMock
@@ -47,6 +55,9 @@ def save_tiny_model(folder, architecture="llama", seed=0, **config):
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(architecture, **sizes | _EXTRA.get(architecture, {}) | config)
     )
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.2)  # It starts at 0, where losing it would change nothing.
     # Defaults that an engine must ignore.
     model.generation_config = GenerationConfig(
         do_sample=True, temperature=0.1, top_k=2, top_p=0.5, repetition_penalty=1.5, eos_token_id=END
@@ -61,13 +72,16 @@ def save_tiny_model(folder, architecture="llama", seed=0, **config):
     return str(folder)
 
 
-def save_tiny_multimodal_model(folder):
-    """Qwen3.5 in the form in which it is published: with a vision tower, and the language model one level down."""
+def save_tiny_multimodal_model(folder, architecture="qwen3_5"):
+    """Qwen3.5 or `qwen3_5_moe` as it is published: with a vision tower, and the language model one level down."""
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 64, "initializer_range": 0.05}
     rotary = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
-    text = AutoConfig.from_pretrained(save_tiny_model(folder, "qwen3_5_text", rope_parameters=rotary, **sizes))
+    text = AutoConfig.from_pretrained(save_tiny_model(folder, f"{architecture}_text", rope_parameters=rotary, **sizes))
     vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
-    config = AutoConfig.for_model("qwen3_5", text_config=text.to_dict(), vision_config=vision, tie_word_embeddings=True)
+    tied = text.tie_word_embeddings
+    config = AutoConfig.for_model(
+        architecture, text_config=text.to_dict(), vision_config=vision, tie_word_embeddings=tied
+    )
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     return str(folder)
 
