@@ -34,6 +34,8 @@ class Fate(StrEnum):
     UNUSED = "unused"
     """The run ended first."""
     EVALUATED = "evaluated"
+    SERVED = "served"
+    """It went to a client of `sandloop serve`."""
 
 
 @dataclass(frozen=True, slots=True)

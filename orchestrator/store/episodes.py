@@ -15,7 +15,7 @@ __all__ = ["FILE_STEM", "EpisodeStore", "Fate", "StoredEpisode"]
 
 log = logging.getLogger("sandloop")
 
-FILE_STEM = re.compile(r"(step|eval|untrained)-(\d+)(-\d+)?")
+FILE_STEM = re.compile(r"(step|eval|untrained|served)-(\d+)(-\d+)?")
 
 
 def _kind_and_step(name: str) -> tuple[str, int]:
