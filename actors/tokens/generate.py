@@ -27,6 +27,13 @@ class Reply:
     sampled_tokens: int = 0
     rewards: list[float] = field(default_factory=list, compare=False, repr=False, kw_only=True)
     """What `add_reward` was given. The episode checks them and adds them up at its end."""
+    calls_at: int | None = field(default=None, kw_only=True)
+    """Where in `text` the tool calls start. None if there are none, or if they came apart from it."""
+
+    @property
+    def prose(self) -> str:
+        """The text before the tool calls."""
+        return self.text[: self.calls_at]
 
     def add_reward(self, reward: float) -> None:
         """Rewards this turn alone, at any time before the rollout returns. It adds to the episode's reward."""

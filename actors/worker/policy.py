@@ -286,7 +286,8 @@ class Policy:
         sizes = len(request.prompt_ids), len(completion.token_ids)
         reply = Reply(text, message, (), None, completion.truncated, reasoning, stopped_at, *sizes)
         try:
-            return replace(reply, tool_calls=tuple(parse_tool_calls(text))) if tools else reply
+            calls = tuple(parse_tool_calls(text)) if tools else ()
+            return replace(reply, tool_calls=calls, calls_at=text.index("<tool_call>")) if calls else reply
         except MalformedCallError as error:
             return replace(reply, malformed=str(error))
 
