@@ -1,6 +1,5 @@
 """A language model as the learner uses it: a pack in, the log-probabilities of its trained tokens out."""
 
-import importlib.util
 from typing import Any
 
 import numpy as np
@@ -8,15 +7,16 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 from torch.distributed import ProcessGroup
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from sandloop.actors.errors import BadInputError
 from sandloop.actors.learner.head import TiledHead
+from sandloop.actors.learner.kernels import install_kernels
 from sandloop.actors.learner.lora import Adapters, Weight
 from sandloop.actors.learner.packing import Pack
 from sandloop.actors.learner.sequence_parallel import SplitLayout, local_share
 from sandloop.actors.learner.settings import LearnerSettings, LearnerSpec
-from sandloop.actors.modeling.attention import has_plain_attention, is_packable
+from sandloop.actors.modeling.attention import has_linear_attention, is_packable
 from sandloop.actors.modeling.loading import load_model
 
 # How much memory the logits that exist at one time may take, unless `learner.tile` is set.
@@ -40,17 +40,12 @@ class Scorer(nn.Module):
         self.model = load_model(spec.model, spec.hardware)
         self.packable = is_packable(self.model.config)
         """Whether several samples can share a pass."""
-        self.plain_attention = has_plain_attention(self.model.config)
+        self.can_share_prefixes = self.packable and not has_linear_attention(self.model.config)
         """Whether they can also share a prefix."""
         _refuse_impossible_split(self.model.config, settings)
-        if self.packable and not self.plain_attention:
-            from sandloop.actors.learner.linear_attention import make_packable
-
-            make_packable(self.model)
-        if settings.liger and self.packable and self._device.type == "cuda":
-            _use_liger_if_installed(self.model)
+        self.kernels = install_kernels(self.model, settings, self._device)
         self.model.train().requires_grad_(trained)
-        _turn_dropout_off(self.model)
+        _turn_noise_off(self.model)
 
         # Listed before LoRA renames them, since engines and exports know them by these names.
         self.weights = [Weight(name, parameter) for name, parameter in self.model.named_parameters()]
@@ -97,8 +92,9 @@ def _refuse_impossible_split(config: PreTrainedConfig, settings: LearnerSettings
         return
     if not is_packable(config):
         raise BadInputError(
-            f"learner.sequence_parallel: this {config.model_type} model cannot be split. Qwen3.5 can, and models "
-            "with plain attention."
+            f"learner.sequence_parallel: this {config.model_type} model cannot be split, so set it to 1. These can: "
+            "Llama, Mistral, Qwen2, OLMo 2 and 3, GLM MoE (glm4_moe), and Qwen3 and Qwen3.5, "
+            "dense or with experts."
         )
     for name in ("num_attention_heads", "linear_num_key_heads"):
         heads = getattr(config, name, 0)
@@ -106,17 +102,11 @@ def _refuse_impossible_split(config: PreTrainedConfig, settings: LearnerSettings
             raise BadInputError(f"learner.sequence_parallel: {ranks} does not divide the model's {name}, {heads}.")
 
 
-def _use_liger_if_installed(model: PreTrainedModel) -> None:
-    if importlib.util.find_spec("liger_kernel"):
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-        # Its losses cannot give one position several targets, and its rotary kernel would patch every model here.
-        _apply_liger_kernel_to_instance(model, rope=False, cross_entropy=False, fused_linear_cross_entropy=False)
-
-
-def _turn_dropout_off(model: nn.Module) -> None:
-    """The engines sample without dropout. Gradient checkpointing needs training mode, so `eval` will not do."""
+def _turn_noise_off(model: nn.Module) -> None:
+    """The engines sample without dropout or jitter. Gradient checkpointing needs training mode, so `eval` won't do."""
     for module in model.modules():
+        if any(name.endswith("jitter_noise") for name in vars(module)):
+            module.training = False  # In training, such a router picks its experts partly at random.
         if isinstance(module, nn.Dropout):
             module.p = 0.0
         for name in ("dropout", "attention_dropout"):

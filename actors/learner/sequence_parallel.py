@@ -49,8 +49,9 @@ class SplitLayout(TreeLayout):
         super().__init__(branches, device)
         self._group = group
         self._ranks = group.size() if group else 1
-        self.lengths = [branch.new for branch in branches]
-        self.local_rows = local_share(sum(self.lengths), group)
+        self.local_rows = local_share(sum(self._rows), group)
+        self.bounds = {"cu_seqlens": self._row_bounds.long(), "cu_seqlens_cpu": self._row_bounds.long().cpu()}
+        """Where the sequences start and end, as flash-linear-attention's keywords."""
 
     def local_heads(self, count: int) -> slice:
         return local_share(count, self._group)
@@ -68,7 +69,13 @@ class SplitLayout(TreeLayout):
         return _all_to_all(values.unflatten(0, (self._ranks, -1)), self._group).transpose(0, 1).flatten(1, 2)
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scale: float,
+        window: int | None = None,
     ) -> torch.Tensor:
         # Ranks whose queries share a key head each need a copy of it.
         copies = self._ranks // math.gcd(self._ranks, key.shape[1])
@@ -76,4 +83,4 @@ class SplitLayout(TreeLayout):
             key = key.repeat_interleave(copies, 1)
             value = value.repeat_interleave(copies, 1)
         query, key, value = map(self.to_heads, (query, key, value))
-        return self.to_tokens(super().attend(layer, query, key, value, scale))
+        return self.to_tokens(super().attend(layer, query, key, value, scale, window))

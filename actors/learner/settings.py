@@ -48,6 +48,9 @@ class LearnerSettings(Settings):
         None, ge=1, description="Positions whose logits exist at one time. Unset: 64 MB of logits, or 1 GB on a GPU."
     )
     liger: bool = Field(True, description="On GPUs, use Liger's norm and MLP kernels if it is installed.")
+    flash_linear_attention: bool = Field(
+        True, description="On GPUs, use flash-linear-attention for Qwen3.5's linear layers if it is installed."
+    )
     lora_rank: int = Field(0, ge=0, description="Train LoRA adapters of this rank; 0 trains the whole model.")
     lora_alpha: float | None = Field(None, gt=0, description="Over the rank, LoRA's scale. Unset: twice the rank.")
     lora_modules: list[str] = Field([], description="Names of the layers that get adapters. Unset: every linear one.")

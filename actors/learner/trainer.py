@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import nn
 from transformers import AutoTokenizer
 
+from sandloop.actors.learner.kernels import refuse_unlike_ranks
 from sandloop.actors.learner.losses import TOTAL_LOSS, LossInputs, token_terms
 from sandloop.actors.learner.packing import Pack, Packer, single_sequence
 from sandloop.actors.learner.scorer import Scorer
@@ -79,6 +80,8 @@ class Trainer:
 
         torch.manual_seed(spec.seed)
         self._scorer = Scorer(spec, sequence_group, trained=True)
+        self.kernels = self._scorer.kernels
+        refuse_unlike_ranks(self.kernels)
         # These two read the weights' shapes, which ZeRO-3 hides once it has sharded them.
         self._throughput = Throughput(self._scorer, self._device)
         self.shapes = {weight.name: (weight.base.dtype, tuple(weight.base.shape)) for weight in self._scorer.weights}
@@ -95,7 +98,7 @@ class Trainer:
             replicas=settings.count // settings.sequence_parallel,
             length=settings.pack_length if self._scorer.packable else 0,
             pad_to_multiple=settings.sequence_parallel,
-            share_prefixes=settings.share_prefixes and self._scorer.plain_attention and settings.sequence_parallel == 1,
+            share_prefixes=settings.share_prefixes and self._scorer.can_share_prefixes and sequence_group is None,
         )
 
     def step(self, batch: Batch) -> dict[str, float]:

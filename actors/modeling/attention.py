@@ -5,35 +5,47 @@ Packing is the case where no sequences share a prefix, and decoding the case whe
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+
+from sandloop.actors.modeling.varlen import attention_kernel, sdpa
 
 TREE_ATTENTION = "sandloop_tree"
 
 # Architectures in which tokens meet only in softmax attention, with no bias, cap or sink. Tests cover each.
-PLAIN_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "olmo2")
+# A router chooses each token's experts from that token alone, so it does not matter what else is in the pass.
+PLAIN_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "olmo2", "qwen3_moe", "glm4_moe")
+# Likewise, but with a sliding window in every published model.
+_WINDOWED_ARCHITECTURES = ("olmo3",)
 # These also have linear-attention layers, which the learner can run on whole sequences but not on a tree.
-_HYBRID_ARCHITECTURES = ("qwen3_5", "qwen3_5_text")
+_HYBRID_ARCHITECTURES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 
 # Short branches share one masked call until its mask has this many cells; past that, the wasted products cost
 # more than another call does.
 _MAX_MASK_CELLS = 1 << 14
-# A branch below a prefix needs a mask, of its rows times its keys. A longer one gets blank queries for the prefix.
-_MAX_MASK_ROWS = 256
 
 
 def has_plain_attention(config: PreTrainedConfig) -> bool:
+    """Whether each token attends to all that came before it, and meets them in no other way."""
     return config.model_type in PLAIN_ARCHITECTURES and getattr(config, "sliding_window", None) is None
 
 
+def has_linear_attention(config: PreTrainedConfig) -> bool:
+    return config.model_type in _HYBRID_ARCHITECTURES
+
+
 def is_packable(config: PreTrainedConfig) -> bool:
-    return has_plain_attention(config) or config.model_type in _HYBRID_ARCHITECTURES
+    return config.model_type in (*PLAIN_ARCHITECTURES, *_WINDOWED_ARCHITECTURES, *_HYBRID_ARCHITECTURES)
+
+
+def head_width(config: PreTrainedConfig) -> int:
+    width: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return width
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +64,7 @@ class KeyValueCache:
     def __init__(self, model: PreTrainedModel, size: int) -> None:
         config = model.config
         heads = config.num_key_value_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        width = head_width(config)
         self.capacity: int = size // (2 * config.num_hidden_layers * heads * width * model.dtype.itemsize)
         shape = (config.num_hidden_layers, 2, self.capacity, heads, width)
         self.layers = torch.empty(shape, dtype=model.dtype, device=model.device)
@@ -60,7 +72,7 @@ class KeyValueCache:
 
 @dataclass(frozen=True, slots=True)
 class _Block:
-    """One call of attention. With no mask, it is one branch, and causal."""
+    """One call of attention. With no mask, it is one branch that has one new token, or only new ones."""
 
     rows: int
     keys: NDArray[np.int64]
@@ -73,7 +85,7 @@ def _union(left: NDArray[np.int64], right: NDArray[np.int64]) -> NDArray[np.int6
     return np.compress(np.append(True, both[1:] != both[:-1]), both)
 
 
-def _blocks(branches: Sequence[Branch], device: torch.device) -> list[_Block]:
+def _blocks(branches: Sequence[Branch]) -> list[_Block]:
     """Joins neighbouring branches into one block for as long as its mask stays small."""
     blocks = []
     start = 0
@@ -88,7 +100,11 @@ def _blocks(branches: Sequence[Branch], device: torch.device) -> list[_Block]:
             rows += branches[end].new
             keys = joined
             end += 1
-        mask = torch.from_numpy(_mask(branches[start:end], keys)).to(device) if end > start + 1 else None
+        mask = None
+        if end > start + 1:
+            mask = torch.from_numpy(_mask(branches[start:end], keys))
+        elif 1 < rows < len(keys):
+            mask = torch.ones(rows, len(keys), dtype=torch.bool).tril_(len(keys) - rows)
         blocks.append(_Block(rows, keys, mask))
         start = end
     return blocks
@@ -104,17 +120,26 @@ def _mask(branches: Sequence[Branch], sorted_keys: NDArray[np.int64]) -> NDArray
     return np.concatenate(parts)
 
 
+def _bounds(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
+    """Where each sequence starts, and where the last one ends. Flash attention takes only int32."""
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
 class TreeLayout:
     """Which rows attend to which in one forward pass. The model hands it to each attention layer."""
 
     def __init__(self, branches: Sequence[Branch], device: torch.device, cache: KeyValueCache | None = None) -> None:
         self._device = device
         self._cache = cache
-        self._blocks = _blocks(branches, device)
-        keys = np.concatenate([block.keys for block in self._blocks])
-        # Without a cache or a shared prefix, each block's keys are its own rows.
-        shares_a_prefix = len(keys) > sum(branch.new for branch in branches)
-        self._keys = self._tensor(keys) if cache or shares_a_prefix else None
+        # A group's samples decode from mostly the same keys, and on a CPU a copy for each would take most of a step.
+        self._blocks = _blocks(branches) if cache and device.type == "cpu" else []
+        self._rows = [block.rows for block in self._blocks] or [branch.new for branch in branches]
+        keys = [block.keys for block in self._blocks] or [branch.slots for branch in branches]
+        self._lengths = [len(slots) for slots in keys]
+        # Without a cache or a shared prefix, each branch's keys are its own rows.
+        self._keys = self._tensor(np.concatenate(keys)) if cache or self._lengths != self._rows else None
+        self._row_bounds = _bounds(self._rows, device)
+        self._key_bounds = _bounds(self._lengths, device)
         self.positions = np.concatenate([np.arange(len(b.slots) - b.new, len(b.slots)) for b in branches])
         self._new_slots = self._tensor(np.concatenate([branch.slots[-branch.new :] for branch in branches]))
 
@@ -134,9 +159,18 @@ class TreeLayout:
         return logits
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scale: float,
+        window: int | None = None,
     ) -> torch.Tensor:
-        """One layer's attention. The tensors' dimensions are token, head and width."""
+        """One layer's attention. The tensors' dimensions are token, head and width.
+
+        With a `window`, a token sees so many tokens, itself included. A layout with a cache takes none.
+        """
         if self._cache:
             keys, values = self._cache.layers[layer]
             key = keys.index_copy_(0, self._new_slots, key)
@@ -144,30 +178,22 @@ class TreeLayout:
         if self._keys is not None:
             key = key.index_select(0, self._keys)
             value = value.index_select(0, self._keys)
-        rows = [block.rows for block in self._blocks]
-        lengths = [len(block.keys) for block in self._blocks]
-        parts = zip(self._blocks, query.split(rows), key.split(lengths), value.split(lengths), strict=True)
-        return torch.cat([self._attend_block(*part, scale) for part in parts])
-
-    def _attend_block(
-        self, block: _Block, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
-    ) -> torch.Tensor:
-        mask = block.mask
-        prefix = len(key) - block.rows
-        if mask is None and prefix and block.rows > _MAX_MASK_ROWS and not self._cache:
-            # With blank queries for the prefix, plain causal attention does the job. Their output is cut off below.
-            query = torch.cat([query.new_zeros(prefix, *query.shape[1:]), query])
-            prefix = 0
-        if mask is None and prefix and block.rows > 1:
-            mask = causal_lower_right(block.rows, len(key))
-        if query.is_cuda and (mask is not None or query.dtype == torch.float32):
-            # Flash attention takes neither, and with grouped heads torch would fall back to a full score matrix.
-            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        q, k, v = (part.transpose(0, 1)[None] for part in (query, key, value))
-        causal = mask is None and not prefix
-        grouped = query.shape[1] > key.shape[1]
-        output = scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
-        return output[0].transpose(0, 1)[-block.rows :]
+        if self._blocks:
+            parts = query.split(self._rows), key.split(self._lengths), value.split(self._lengths)
+            blocks = zip(self._blocks, *parts, strict=True)
+            return torch.cat([sdpa(q, k, v, scale, block.mask) for block, q, k, v in blocks])
+        output: torch.Tensor = attention_kernel(query.device, query.dtype, query.shape[2]).attend(
+            query,
+            key,
+            value,
+            self._row_bounds,
+            self._key_bounds,
+            max(self._rows),
+            max(self._lengths),
+            scale=scale,
+            window_size=(window - 1 if window else -1, 0),
+        )
+        return output
 
 
 def _tree_attention(
@@ -179,10 +205,11 @@ def _tree_attention(
     *,
     scaling: float,
     tree_layout: TreeLayout,
+    sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    return tree_layout.attend(module.layer_idx, query, key, value, scaling)[None], None
+    return tree_layout.attend(module.layer_idx, query, key, value, scaling, sliding_window)[None], None
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

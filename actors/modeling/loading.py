@@ -6,6 +6,7 @@ from transformers.utils import logging
 
 from sandloop.actors.modeling.attention import TREE_ATTENTION, is_packable
 from sandloop.actors.modeling.settings import Hardware, ModelSettings
+from sandloop.actors.modeling.varlen import keep_sdpa_off_cudnn
 
 
 def load_config(model: ModelSettings) -> PreTrainedConfig:
@@ -17,6 +18,7 @@ def load_model(model: ModelSettings, hardware: Hardware) -> PreTrainedModel:
     """Into CPU memory. Call it on the thread that will run the model: the thread count is set for each thread."""
     logging.disable_progress_bar()
     torch.set_num_threads(hardware.threads())
+    keep_sdpa_off_cudnn()
     loaded: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
         model.name,
         revision=model.revision,

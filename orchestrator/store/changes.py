@@ -23,7 +23,7 @@ _OPERATIONAL = (
     *("grpo.outage_timeout", "grpo.max_idle_steps"),
     *("learner.count", "learner.zero_stage", "learner.offload", "learner.per_node", "learner.sequence_parallel"),
     *("learner.pack_length", "learner.gradient_checkpointing", "learner.share_prefixes"),
-    *("learner.tile", "learner.liger"),
+    *("learner.tile", "learner.liger", "learner.flash_linear_attention"),
 )
 _OF_EPISODES = ("run.seed", "model.dtype", "model.fp32_head", "env.*", "rollout.*", "grpo.*")
 # These choose which groups run, or apply to one only once it has its advantages.

@@ -97,7 +97,8 @@ def with_torchvision(folder):
 
 
 def plain_model(name, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    """It runs one expert at a time, where the learner groups their products."""
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, experts_implementation="eager")
 
 
 def plain_logprobs(model, token_ids, temperature):

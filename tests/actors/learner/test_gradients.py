@@ -13,12 +13,14 @@ import peft
 import pytest
 import torch
 
+from sandloop.actors.learner import kernels
 from sandloop.actors.learner.settings import SKIPPED_UPDATES, LearnerSettings, LearnerSpec, LossSettings
 from sandloop.actors.learner.trainer import Trainer
 from sandloop.actors.modeling.settings import Hardware, ModelSettings
+from sandloop.actors.modeling.varlen import FLASH_VARLEN
 from sandloop.actors.records import Batch, Sample, Segment
 from tests.support.learning import TEMPERATURE, awkward_batch, reference_step
-from tests.support.models import plain_logprobs, plain_model, save_tiny_model
+from tests.support.models import MIXTURES, plain_logprobs, plain_model, save_tiny_model
 from tests.support.ranks import RankError, Ranks, train, weights_of
 
 ARCHITECTURES = ("llama", "qwen3", "qwen3_5_text")
@@ -45,7 +47,7 @@ def ranks():
 def model_of(tmp_path_factory):
     @functools.cache
     def saved(architecture, **config):
-        tied = {"tie_word_embeddings": architecture != "qwen3"}
+        tied = {"tie_word_embeddings": architecture not in ("qwen3", *MIXTURES)}
         return save_tiny_model(tmp_path_factory.mktemp(architecture), architecture, **tied | config)
 
     return saved
@@ -63,6 +65,15 @@ def batch_of(name, kind):
     if kind == "lopsided":
         # One episode leaves other ranks nothing, and its first half leaves them no trained token.
         return Batch(1, batch.samples[1:2])
+    if kind == "two_words":
+        words = [np.array(ids, np.int32) for ids in ([1, 2, 3], [101, 102, 103])]
+        with torch.no_grad():
+            sampled = [np.r_[0, plain_logprobs(plain_model(name), ids, TEMPERATURE)] for ids in words]
+        segments = [
+            Segment(ids, np.arange(3) > 0, logprobs.astype(np.float32), np.zeros(3, np.int32))
+            for ids, logprobs in zip(words, sampled, strict=True)
+        ]
+        return Batch(1, (Sample(segments[0], 0.05), Sample(segments[1], -0.1)))
     if kind == "long":
         start = batch.samples[3].segment
         parts = [np.r_[getattr(start, name), np.resize(getattr(start, name)[-7 * n :], 300)] for n in (3, 4) for name in
@@ -173,10 +184,50 @@ def test_one_rank_gives_the_references_loss_and_gradients(ranks, model_of, case)
         ("granite", {"logits_scaling": 3.0}),
         ("cohere", {"logit_scale": 0.5}),
         ("phi", {"tie_word_embeddings": False}),
+        ("mixtral", {"router_jitter_noise": 0.1}),
+        pytest.param("phimoe", {"input_jitter_noise": 0.1}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_other_models_get_a_pass_an_episode_and_their_own_kind_of_head(ranks, model_of, architecture, config):
     assert_equals_reference(ranks, model_of(architecture, **config), tile=7)
+
+
+def _passes(spec, batch):
+    """How many forward passes a step makes."""
+    trainer = Trainer(spec)
+    passes = []
+
+    def count(module, arguments):
+        if isinstance(module, torch.nn.Embedding):
+            passes.append(module)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        trainer.step(batch)
+    return len(passes)
+
+
+@pytest.mark.parametrize("architecture", MIXTURES)
+def test_a_mixture_of_experts_is_packed_exactly_and_without_its_routers_own_loss(ranks, model_of, architecture):
+    # As some checkpoints ask for it. It would outweigh the policy's loss.
+    name = model_of(architecture, output_router_logits=True, router_aux_loss_coef=100.0)
+    stats = assert_equals_reference(ranks, name, pack_length=2048)
+    assert (stats["learner/computed_tokens"] < 1000) == (architecture != "qwen3_5_moe_text")
+    assert ranks(1).run(_passes, spec_of(name, pack_length=2048), batch_of(name, "awkward")) == 1
+
+
+WINDOWED = [
+    ("mistral", {"sliding_window": 16}),
+    ("olmo3", {"sliding_window": 16, "num_hidden_layers": 4}),  # The fourth layer has no window.
+    ("qwen2", {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1}),
+    ("qwen3", {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1}),
+    ("qwen3_moe", {"sliding_window": 16, "use_sliding_window": True}),
+]
+
+
+@pytest.mark.parametrize(("architecture", "config"), WINDOWED, ids=[name for name, _ in WINDOWED])
+def test_a_sliding_window_is_exact_below_a_shared_prefix(ranks, model_of, architecture, config):
+    stats = assert_equals_reference(ranks, model_of(architecture, **config))
+    assert stats["learner/computed_tokens"] < 1000
 
 
 def test_a_long_branch_below_a_shared_prefix_is_exact_without_a_mask(ranks, model_of):
@@ -247,6 +298,63 @@ def test_a_rank_with_nothing_to_train_keeps_in_step(ranks, model_of, architectur
     assert_equals_reference(
         ranks, model_of(architecture), "lopsided", count=2, zero_stage=stage, sequence_parallel=split
     )
+
+
+def mixture_cases():
+    """Each family is split under ZeRO-3. The rest of the product is exhaustive."""
+    for architecture, stage, split in itertools.product(MIXTURES, range(4), (1, 2)):
+        marks = [] if (stage, split) == (3, 2) else pytest.mark.exhaustive
+        yield pytest.param(architecture, stage, split, marks=marks)
+
+
+@pytest.mark.parametrize(("architecture", "stage", "split"), list(mixture_cases()))
+def test_two_ranks_give_a_mixture_of_experts_the_references_gradients(ranks, model_of, architecture, stage, split):
+    settings = {"count": 2, "zero_stage": stage, "sequence_parallel": split, "gradient_checkpointing": True}
+    assert_equals_reference(ranks, model_of(architecture), **settings)
+
+
+def experts_used(name, sample):
+    """Those of the last layer."""
+    model = plain_model(name)
+    used = set()
+    experts = model.model.layers[-1].mlp.experts
+    experts.register_forward_pre_hook(lambda _, arguments: used.update(arguments[1].flatten().tolist()))
+    plain_logprobs(model, sample.segment.token_ids[:-1], TEMPERATURE)
+    return used
+
+
+@pytest.mark.parametrize("stage", [pytest.param(stage, marks=pytest.mark.exhaustive) for stage in range(3)] + [3])
+@pytest.mark.parametrize("architecture", MIXTURES)
+def test_ranks_may_use_different_experts_and_leave_some_unused(ranks, model_of, architecture, stage):
+    name = model_of(architecture)
+    first, second = (experts_used(name, sample) for sample in batch_of(name, "two_words").samples)
+    assert first - second and second - first and len(first | second) < 8
+    assert_equals_reference(ranks, name, "two_words", count=2, zero_stage=stage)
+
+
+def test_a_rank_with_nothing_to_train_keeps_in_step_with_experts(ranks, model_of):
+    assert_equals_reference(ranks, model_of("glm4_moe"), "lopsided", count=2, zero_stage=3)
+
+
+def test_a_sliding_window_reaches_into_another_ranks_rows(ranks, model_of):
+    assert_equals_reference(ranks, model_of("mistral", sliding_window=16), count=2, sequence_parallel=2)
+
+
+def _train_and_export(spec, batch, folder):
+    trainer = Trainer(spec)
+    stats = trainer.step(batch)
+    trainer.export(folder)
+    return stats
+
+
+def test_glms_routing_bias_stays_in_float32_and_untrained_in_a_bfloat16_model(ranks, model_of, tmp_path):
+    batch, total, norm, _ = expected(name := model_of("glm4_moe"), "awkward")
+    spec = spec_of(name, model={"dtype": "bfloat16"}, count=2, zero_stage=3, learning_rate=1e-2)
+    stats = ranks(2).run(_train_and_export, spec, batch, str(tmp_path))
+    assert (stats["loss/total_avg"], stats["optim/grad_norm"]) == pytest.approx((total, norm), rel=0.1, abs=0.01)
+    before, after = (plain_model(folder).model.layers[1].mlp.gate for folder in (name, tmp_path))
+    assert torch.equal(before.e_score_correction_bias, after.e_score_correction_bias)
+    assert (before.weight - after.weight).abs().mean() > 5e-3
 
 
 def test_ranks_may_outnumber_key_heads(ranks, model_of):
@@ -370,6 +478,26 @@ def test_a_split_that_the_model_cannot_follow_is_refused(ranks, model_of):
     name = model_of("llama", num_attention_heads=1, num_key_value_heads=1)
     with pytest.raises(RankError, match=r"^BadInputError: learner.sequence_parallel: 2 does not divide"):
         ranks(2).run(train, spec_of(name, count=2, sequence_parallel=2), [])
+
+
+@pytest.mark.slow
+def test_a_mixture_with_another_kind_of_attention_is_not_split(ranks, model_of):
+    name = model_of("gpt_oss", num_local_experts=4)
+    with pytest.raises(RankError, match=r"^BadInputError: learner.sequence_parallel: this gpt_oss .* set it to 1"):
+        ranks(2).run(train, spec_of(name, count=2, sequence_parallel=2), [])
+
+
+def _with_other_kernels_on_the_second_rank(spec):
+    """As on a node with another kind of GPU."""
+    if torch.distributed.get_rank() == 1:
+        kernels.attention_kernel = lambda *_: FLASH_VARLEN
+    Trainer(spec)
+
+
+@pytest.mark.slow
+def test_ranks_with_unlike_kernels_are_refused(ranks, model_of):
+    with pytest.raises(RankError, match=r"^BadInputError: learner: rank 0 .*'sdpa'.* rank 1 .*'flash_varlen'"):
+        ranks(2).run(_with_other_kernels_on_the_second_rank, spec_of(model_of("llama"), count=2))
 
 
 def three_rank_cases():
