@@ -61,8 +61,8 @@ class EnvSettings(Settings):
     code_rewards: Literal["binary", "shaped"] = Field(
         "binary", description="For `code`: 1 and 0, or +1 pass, -0.5 failed or raised, -1 does not parse."
     )
-    agent: Literal["opencode", "claude-code", "mini-swe-agent"] | None = Field(
-        None, description="For `agent`: `opencode`, `claude-code` or `mini-swe-agent`. Any other is a `command`."
+    agent: Literal["opencode", "claude-code", "mini-swe-agent", "codex"] | None = Field(
+        None, description="For `agent`: `opencode`, `claude-code`, `mini-swe-agent` or `codex`. Else use `command`."
     )
     agent_path: str | None = Field(None, description="Your copy of it on the workers' nodes. Unset: from `PATH`.")
     slim_agent: bool = Field(
