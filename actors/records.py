@@ -298,6 +298,27 @@ class Segment:
         return cls(np.empty(0, np.int32), np.empty(0, bool), np.empty(0, np.float32), np.empty(0, np.int32))
 
 
+@dataclass(slots=True, eq=False)
+class ClientServer:
+    """The vLLM server of one of a service's clients.
+
+    The driver changes the last three fields in place, so that an episode which has waited for its slot is sent them
+    as they are by then.
+    """
+
+    url: str
+    key: str | None = field(repr=False)
+    served_name: str
+    model: str
+    vocabulary: Awaitable[Any]
+    """That model's, in Ray's object store."""
+    version: int = 0
+    salt: str = ""
+    """For the server's prefix cache. It is random, since a trainer that resumes gives old versions to new weights."""
+    news: int = 0
+    """Grows with each change, also when the client registers anew with an older version."""
+
+
 @dataclass(frozen=True, slots=True)
 class Assignment:
     """One episode that the driver asks for."""
@@ -312,6 +333,10 @@ class Assignment:
     waited_for_slot: float = 0.0
     waited_for_image: float = 0.0
     """In seconds. The pool fills it in, and the episode reports it."""
+    client: str = ""
+    """Whose share of the pool it counts for."""
+    server: ClientServer | None = None
+    """It samples there, and not from the run's engines."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,6 +31,7 @@ class BinaryFile(_Request):
 
     base64: str
     executable: bool = False
+    mode: int | None = Field(None, ge=0, le=0o777, description="Its exact permissions, in place of `executable`.")
 
 
 class BroughtTask(_Request):
@@ -38,7 +39,10 @@ class BroughtTask(_Request):
 
     id: _Name = Field("task", description="For reports. The service adds a hash of the task to it.")
     files: dict[_Name, str | BinaryFile] | None = Field(
-        None, max_length=MAX_FILES, description="A task folder, by relative path: `instruction.md`, `tests/test.sh`..."
+        None,
+        max_length=MAX_FILES,
+        description="A task folder, by relative path: `instruction.md`, `tests/test.sh` and so on. "
+        "A path that ends in a slash is an empty folder.",
     )
     row: dict[str, Any] | None = Field(None, description="One row of a task file, in any format that sandloop reads.")
     environment: _Name | None = Field(
@@ -154,7 +158,7 @@ class EpisodeResult(BaseModel):
     outcome: Outcome
     blame: Blame
     detail: str
-    advantage: float | None = Field(description="Within its rollout. Null if it must not be trained, or is alone.")
+    advantage: float | None = Field(description="Within its rollout. Null if it must not be trained.")
     turn_advantages: list[float] = Field(description="One for each turn, if they differ.")
     reward_parts: dict[str, float]
     turn_rewards: list[float]
@@ -243,6 +247,7 @@ class Code(StrEnum):
     NOT_FOUND = "not_found", 404
     WRONG_METHOD = "wrong_method", 405
     ID_TAKEN = "id_taken", 409
+    OLDER_VERSION = "older_version", 409
     NOT_REGISTERED = "not_registered", 409
     TOO_LARGE = "too_large", 413
     INVALID = "invalid", 422
@@ -252,7 +257,7 @@ class Code(StrEnum):
 
 
 class Refusal(BaseModel):
-    """The body of every answer that is no success. With `full` and `unavailable`, `Retry-After` says how long to wait."""
+    """The body of every answer that is no success. With `full` and `unavailable`, `Retry-After` gives a wait."""
 
     code: Code
     error: str

@@ -21,13 +21,14 @@ from sandloop.actors.images.peers import Peer, read_layer
 from sandloop.actors.images.wanted import Wanted
 from sandloop.actors.leases.supplier import SandboxSupplier
 from sandloop.actors.process import raise_descriptor_limit
-from sandloop.actors.records import Assignment, Emit, Episode, Event, Need, Task
+from sandloop.actors.records import Assignment, ClientServer, Emit, Episode, Event, Need, Task
 from sandloop.actors.recovery.log import EpisodeLog
 from sandloop.actors.redaction import redact
 from sandloop.actors.sandboxes.backends import open_backend
 from sandloop.actors.sandboxes.protocol import Tags
 from sandloop.actors.tokens.template import ChatTemplate
 from sandloop.actors.worker.chat_policy import ChatPolicy
+from sandloop.actors.worker.client_servers import ClientServers
 from sandloop.actors.worker.episode import EpisodeRunner
 from sandloop.actors.worker.policy import EngineCall, EngineRouter, Policy
 from sandloop.actors.worker.settings import WorkerSpec
@@ -92,6 +93,7 @@ class EnvWorker:
         self._last_report = WorkerReport([])
         self._failed_engines: dict[int, str] = {}
         self._engines = EngineRouter(engines, self._note_failed_engine, spec.engine_wait)
+        self._client_servers = ClientServers(spec, self._emit)
         self._episodes: set[asyncio.Task[Any]] = set()
         self._closing = False
         self._notes: Notes | None = None
@@ -132,10 +134,10 @@ class EnvWorker:
         return self._notes.path if self._notes else None
 
     async def run_episode(self, task: Task, assignment: Assignment, so_far: LogSoFar | None = None) -> Episode:
+        log = EpisodeLog(so_far.data, partial(self._send_log, so_far.ticket)) if so_far else None
+        policy = await self._new_policy(assignment, log)
         if self._closing:
             raise asyncio.CancelledError
-        log = EpisodeLog(so_far.data, partial(self._send_log, so_far.ticket)) if so_far else None
-        policy = self._new_policy(assignment, log)
         current_episode.set(assignment.episode_id)
         # A task of its own, so that `close` can wait for its sandbox even after the driver has cancelled the call.
         running = asyncio.create_task(
@@ -145,10 +147,16 @@ class EnvWorker:
         running.add_done_callback(self._episodes.discard)
         return await running
 
-    def _new_policy(self, assignment: Assignment, log: EpisodeLog | None) -> Policy | ChatPolicy:
+    async def _new_policy(self, assignment: Assignment, log: EpisodeLog | None) -> Policy | ChatPolicy:
+        if assignment.server:
+            template, engines = await self._client_servers.for_episode(assignment.client, assignment.server)
+            return Policy(template, engines, self._spec.rollout, assignment, log)
         if self._template is None:
             return ChatPolicy(self._engines, self._spec.rollout, assignment, log)
         return Policy(self._template, self._engines, self._spec.rollout, assignment, log)
+
+    async def note_weights(self, client: str, server: ClientServer) -> None:
+        self._client_servers.note(client, server)
 
     def _send_log(self, ticket: int, index: int, data: bytes) -> None:
         self._log_parts.append((ticket, index, data))
@@ -173,7 +181,7 @@ class EnvWorker:
         self._last_report = WorkerReport(
             self._events,
             creating=self._supplier.creating,
-            generating=self._engines.in_flight,
+            generating=self._engines.in_flight + self._client_servers.in_flight,
             number=self._last_report.number + 1,
             failed_engines=self._failed_engines,
             making_images=tuple(self._supplier.images.store.under_way),
@@ -200,6 +208,7 @@ class EnvWorker:
             if not episode.cancelling():
                 episode.cancel()
         await asyncio.gather(*self._episodes, return_exceptions=True)
+        await self._client_servers.close()
         if self._notes:
             self._notes.close()
         swept = await self._supplier.close()

@@ -44,3 +44,5 @@ class WorkerSpec:
     gateway: GatewaySettings = field(default_factory=GatewaySettings)
     route: Route | None = field(default=None, repr=False)
     images: ImageSettings = field(default_factory=ImageSettings)
+    server_timeout: float = 600
+    """How long a request to a client's server may be silent, or go on failing."""

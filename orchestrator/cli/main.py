@@ -14,7 +14,7 @@ from sandloop.orchestrator.cli.commands import Overrides, Result
 from sandloop.orchestrator.cli.parser import build_parser
 
 # The commands that go on in a new process when Ray is lost.
-_SUPERVISED = ("training:train", "training:evaluate", "training:grpo_fast")
+_SUPERVISED = ("training:train", "training:evaluate", "training:grpo_fast", "serving:serve")
 
 
 def _split_overrides(argv: Sequence[str], parser: argparse.ArgumentParser) -> tuple[list[str], Overrides]:

@@ -85,7 +85,8 @@ def _add_environment(parser: ArgumentParser) -> None:
 def _add_runs(commands: _Commands) -> None:
     train = commands.add("train", "training:train", "Train a model. The same command resumes the run.")
     evaluate = commands.add("eval", "training:evaluate", "Score a model on tasks. The same command continues it.")
-    for parser in (train, evaluate):
+    serve = commands.add("serve", "serving:serve", "Serve rollouts to other trainers over HTTP, until it is stopped.")
+    for parser in (train, evaluate, serve):
         _add_config(parser)
         parser.add_argument("--dry-run", action="store_true", help="check and print the settings, and start nothing")
 
@@ -180,6 +181,7 @@ def _add_readers(commands: _Commands) -> None:
     only.add_argument("--step", type=int, metavar="N", help="only those of this step")
     only.add_argument("--task", metavar="ID", help="only those of this task")
     only.add_argument("--outcome", metavar="NAME", help="only those with this outcome")
+    only.add_argument("--client", metavar="NAME", help="only those of this client of a service")
     only.add_argument("--episode", metavar="ID", help="only this one, at its full length")
 
 
@@ -198,6 +200,9 @@ def _add_export(commands: _Commands) -> None:
     only.add_argument("--max-reward", type=float, metavar="X", help="only those with at most this reward")
     only.add_argument(
         "--task", action="append", default=[], metavar="ID", help="only this task, or a pattern; may be repeated"
+    )
+    only.add_argument(
+        "--client", action="append", default=[], metavar="NAME", help="only this client of a service; may be repeated"
     )
     only.add_argument("--step", metavar="N", help="only this step, or a range such as 10-20 or 10-")
     only.add_argument(

@@ -23,6 +23,8 @@ _CLOSE_TIMEOUT = 10.0
 # For each engine, between two weight syncs. More would be a fault that replacing does not cure.
 _REPLACEMENTS = 3
 _START_TIMEOUT = 1800.0
+# For a service whose clients all bring their own servers.
+_NO_VOCABULARY = Vocabulary("", "", frozenset(), has_model=False, has_tokens=False)
 
 
 class EngineGroup:
@@ -83,7 +85,7 @@ class EngineGroup:
         self._started = True
         for number in self._live:
             self._in_background(self._watch(number), f"engine {number}")
-        return vocabularies[0]
+        return vocabularies[0] if vocabularies else _NO_VOCABULARY
 
     async def _watch(self, number: int) -> None:
         """A frozen engine would hold its requests for ever. Killing it sends them to the others."""

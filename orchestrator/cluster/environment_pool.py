@@ -1,16 +1,15 @@
-"""`EnvironmentPool`: slots on env workers, given out first come, first served."""
+"""`EnvironmentPool`: slots on env workers, and the episodes that run in them."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from sandloop.actors.engines.protocol import Vocabulary
 from sandloop.actors.errors import EpisodeError
-from sandloop.actors.records import Assignment, Episode, Event, Need, Task
+from sandloop.actors.records import Assignment, ClientServer, Episode, Event, Need, Task
 from sandloop.actors.remote import Remote, share
 from sandloop.actors.worker.env_worker import EnvWorker
 from sandloop.orchestrator.cluster.culprits import Culprits
@@ -18,41 +17,10 @@ from sandloop.orchestrator.cluster.engine_group import EngineGroup
 from sandloop.orchestrator.cluster.episode_logs import EpisodeLogs, LogCopy, OnDisk, on_a_thread
 from sandloop.orchestrator.cluster.image_fetcher import ImageFetcher
 from sandloop.orchestrator.cluster.signals import Abort
+from sandloop.orchestrator.cluster.slots import Slots
 from sandloop.orchestrator.cluster.stragglers import Stragglers
 from sandloop.orchestrator.cluster.worker_group import WorkerGroup
 from sandloop.orchestrator.config.sections import PoolSettings
-
-
-class _Slots:
-    """A semaphore that keeps the pool's statistics."""
-
-    def __init__(self, size: int) -> None:
-        self._free = asyncio.Semaphore(size)
-        self.in_use = 0
-        self.peak = 0
-        self.waiting = 0
-        self.acquires = 0
-        self.seconds_waited = 0.0
-
-    @contextlib.asynccontextmanager
-    async def held(self) -> AsyncIterator[float]:
-        """Gives the seconds that it had to wait."""
-        asked = time.monotonic()
-        self.waiting += 1
-        try:
-            await self._free.acquire()
-        finally:
-            self.waiting -= 1
-        waited = time.monotonic() - asked
-        self.in_use += 1
-        self.peak = max(self.peak, self.in_use)
-        self.acquires += 1
-        self.seconds_waited += waited
-        try:
-            yield waited
-        finally:
-            self.in_use -= 1
-            self._free.release()
 
 
 class EnvironmentPool:
@@ -70,7 +38,7 @@ class EnvironmentPool:
         """`spawn` starts a worker that puts the given tags on its sandboxes. `record` gets the workers' events."""
         self.name = name
         self._settings = settings
-        self._slots = _Slots(settings.size)
+        self.slots = Slots(settings.size)
         self._abort = Abort()
         self._culprits = Culprits(settings.retries, record)
         self.stragglers = Stragglers(settings.hang_after)
@@ -105,7 +73,7 @@ class EnvironmentPool:
 
     async def _run_in_a_slot(self, task: Task, assignment: Assignment, task_ref: Any, log: LogCopy) -> Episode:
         """If its worker is lost, the episode goes on from its log on another."""
-        async with self._slots.held() as waited:
+        async with self.slots.held(assignment.client) as waited:
             self.stragglers.note_start(assignment.episode_id)
             assignment = replace(assignment, waited_for_slot=waited)
             among_others = partial(self._workers.run_among_others, task_ref or task, assignment, log)
@@ -115,12 +83,19 @@ class EnvironmentPool:
     async def collect_logs(self) -> None:
         await self._workers.collect_logs()
 
+    async def tell_weights(self, client: str, server: ClientServer) -> None:
+        await self._workers.tell_weights(client, server)
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._abort.reason
+
     async def sweep(self, tags: Mapping[str, str], why: str) -> None:
         await self._workers.sweep(tags, why)
 
     def stats(self) -> dict[str, float]:
         """The last three count from the start of the run."""
-        slots = self._slots
+        slots = self.slots
         return {
             "size": self._settings.size,
             "in_use": slots.in_use,
@@ -139,8 +114,8 @@ class EnvironmentPool:
             making = sorted(label for report in reports for label in report.making_images)
             for_images = f", {self.images.waiting} waiting for images (under way: {', '.join(making[:4]) or 'none'})"
         return (
-            f"{self._slots.in_use} of {self._settings.size} slots in use ({sampling} sampling, {creating} creating), "
-            f"{self._slots.waiting} waiting{for_images}"
+            f"{self.slots.in_use} of {self._settings.size} slots in use ({sampling} sampling, {creating} creating), "
+            f"{self.slots.waiting} waiting{for_images}"
         )
 
     async def close(self) -> bool:
@@ -175,6 +150,15 @@ class Pools:
             episode = await self.by_environment[task.environment].run(task, assignment, task_ref, log)
         self.logs.forget([assignment.episode_id])
         return episode
+
+    async def tell_weights(self, client: str, server: ClientServer) -> None:
+        """From then on, the tokens of that client's running episodes carry the server's version."""
+        await asyncio.gather(*(pool.tell_weights(client, server) for pool in self))
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why no more episodes can run, if that is so."""
+        return self._abort.reason or next((pool.failure for pool in self if pool.failure), None)
 
     def prefetch(self, upcoming: Sequence[Task]) -> None:
         """Starts on the images of the tasks that come next."""

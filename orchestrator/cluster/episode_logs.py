@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,9 @@ class EpisodeLogs:
     def forget(self, episode_ids: Iterable[str]) -> None:
         for episode_id in episode_ids:
             self._copies.pop(episode_id, None)
+
+    def keep_only(self, episode_ids: Set[str]) -> None:
+        self.forget(self._copies.keys() - episode_ids)
 
     async def save(self, folder: Path, episode_ids: Iterable[str]) -> None:
         """Writes one file. It has every reply that was sampled before this call, even if the episode ends meanwhile."""

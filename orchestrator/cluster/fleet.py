@@ -151,6 +151,8 @@ class _Starter:
         emit = self._folder.journal.emit
         on_gpus = config.run.device == "cuda" or (config.run.device == "auto" and most_gpus_of_a_node() > 0)
         engine = config.engine.resolved(on_gpus, self._training)
+        if not self._plan.has_engines:
+            engine = engine.model_copy(update={"count": 0})
         learner_count = config.learner.count if self._training else 0
         placement = await self._reserve_room(engine, learner_count, on_gpus)
         hardware = _hardware(config, engine, learner_count, on_gpus)
@@ -288,6 +290,7 @@ class _WorkerSpawner:
             gateway=config.gateway,
             route=route,
             images=config.images,
+            server_timeout=config.engine.timeout,
         )
         worker = Remote[EnvWorker](
             f"env worker {tags['worker']}",

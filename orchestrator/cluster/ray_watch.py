@@ -87,6 +87,7 @@ class _Watch:
         tell_supervisor(lost=why)
         self._emit("ray_lost", error=why)
         stop = current_stop()
+        stop.has_lost_ray = True
         if not has_raylet:
             stop.longest_grace = _GRACE_WITHOUT_A_RAYLET
         if not stop.has_begun and self._guarded:

@@ -24,27 +24,27 @@ class Abort:
     """Lets a part that works in the background, such as the budget, end all the work that depends on it."""
 
     def __init__(self) -> None:
-        self._reason: Exception | None = None
+        self.reason: Exception | None = None
         self._guards: set[asyncio.Timeout] = set()
 
     def trigger(self, reason: Exception) -> None:
         """The first reason stands."""
-        if self._reason is None:
-            self._reason = reason
+        if self.reason is None:
+            self.reason = reason
             for guard in self._guards:
                 guard.reschedule(0)
 
     @asynccontextmanager
     async def guard(self) -> AsyncIterator[None]:
         """Cancels the block when the abort is triggered, and raises the reason in its place."""
-        if self._reason:
-            raise self._reason
+        if self.reason:
+            raise self.reason
         try:
             async with asyncio.timeout(None) as guard:
                 self._guards.add(guard)
                 yield
         except TimeoutError as error:
-            raise self._reason or error from None
+            raise self.reason or error from None
         finally:
             self._guards.discard(guard)
 
@@ -62,6 +62,7 @@ class Stop:
     """How far a job's stop has got. The parts that wait for the learners look here to see how long they may."""
 
     has_begun: bool = False
+    has_lost_ray: bool = False
     is_hurried: bool = False
     """After a repeated Ctrl-C, nothing waits for the learners."""
     longest_grace: float = math.inf

@@ -5,14 +5,14 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
 from sandloop.actors.engines.protocol import Vocabulary
 from sandloop.actors.errors import ActorLostError, BadInputError, RunError
-from sandloop.actors.records import Assignment, Episode, Event, Need, Outcome, Task
+from sandloop.actors.records import Assignment, ClientServer, Episode, Event, Need, Outcome, Task
 from sandloop.actors.recovery.trial import INITIAL_DEATH_RATE
 from sandloop.actors.remote import Remote
 from sandloop.actors.worker.env_worker import Control, EnvWorker, LogSoFar, WorkerReport
@@ -98,7 +98,7 @@ class WorkerGroup:
         self._death_rate = _DeathRate()
         self._numbers = itertools.count()
         self._tickets = itertools.count()
-        self._collecting: set[asyncio.Task[None]] = set()
+        self._late_calls: set[asyncio.Task[None]] = set()
         self._live: list[_Worker] = []
         self._worker_added = asyncio.Condition()
         self._background: list[asyncio.Task[None]] = []
@@ -219,13 +219,24 @@ class WorkerGroup:
             self._abort.trigger(error)
 
     async def collect_logs(self) -> None:
-        """Holds an exchange with every worker now. A late one is left to finish, so that its report is not lost."""
-        exchanges = [asyncio.create_task(self._exchange(worker)) for worker in self._live]
-        for exchange in exchanges:
-            self._collecting.add(exchange)
-            exchange.add_done_callback(self._collecting.discard)
-        if exchanges:
-            await asyncio.wait(exchanges, timeout=_COLLECT_TIMEOUT)
+        """Holds an exchange with every worker now."""
+        await self._call_each(self._exchange)
+
+    async def tell_weights(self, client: str, server: ClientServer) -> None:
+        async def tell(worker: _Worker) -> None:
+            with contextlib.suppress(ActorLostError):  # Its replacement hears of them with the client's episodes.
+                await worker.actor.call(EnvWorker.note_weights, client, server)
+
+        await self._call_each(tell)
+
+    async def _call_each(self, call: Callable[[_Worker], Coroutine[Any, Any, None]]) -> None:
+        """A late call is left to finish, so that nothing which it carries is lost."""
+        calls = [asyncio.create_task(call(worker)) for worker in self._live]
+        for one in calls:
+            self._late_calls.add(one)
+            one.add_done_callback(self._late_calls.discard)
+        if calls:
+            await asyncio.wait(calls, timeout=_COLLECT_TIMEOUT)
 
     async def _exchange(self, worker: _Worker) -> None:
         try:
@@ -290,7 +301,7 @@ class WorkerGroup:
 
     async def close(self) -> bool:
         """Returns whether it is certain that no sandbox is left."""
-        for task in (*self._background, *self._collecting):
+        for task in (*self._background, *self._late_calls):
             task.cancel()
         swept = await asyncio.gather(*map(self._close_worker, self._live))
         for worker in {*self._workers, *self._live}:

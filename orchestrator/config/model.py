@@ -22,6 +22,7 @@ from sandloop.orchestrator.config.sections import (
     GrpoSettings,
     PoolSettings,
     RunSettings,
+    ServeSettings,
     WandbSettings,
     WatchdogSettings,
 )
@@ -61,6 +62,7 @@ class Config(Settings):
     grpo: GrpoSettings = GrpoSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
+    serve: ServeSettings = ServeSettings()
     wandb: WandbSettings = WandbSettings()
     watchdog: WatchdogSettings = WatchdogSettings()
 

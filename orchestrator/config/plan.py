@@ -3,12 +3,13 @@
 import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sandloop.actors.engines.settings import ENGINES
 from sandloop.actors.envs.catalog import SETTING_OWNERS
 from sandloop.actors.envs.loading import LoadedEnvironment
+from sandloop.actors.envs.settings import EnvSettings
 from sandloop.actors.errors import BadInputError
 from sandloop.actors.modeling.settings import ModelSettings
 from sandloop.actors.plugins import resolve
@@ -46,6 +47,8 @@ class Plan:
     """The Hub datasets that a dry run left where they are."""
     skipped: tuple[Skipped, ...] = ()
     """The tasks that cannot run on their backend. They are in neither list."""
+    has_engines: bool = True
+    """False for a service whose clients all bring their own servers."""
 
     def skipped_in_words(self) -> list[str]:
         return summary(self.skipped, len(self.train_tasks) + len(self.eval_tasks))
@@ -117,12 +120,32 @@ def plan_service(config: Config) -> Plan:
     return _plan(config, lambda part: ([], _tasks(part)))
 
 
+def plan_serving(config: Config, download: bool = True) -> Plan:
+    """Clients may bring their servers and their tasks, so it needs neither a model nor tasks of its own."""
+    _refuse_engine_without_tokens(config)
+    has_engines = bool(config.model.name) or config.engine.kind != "auto"
+    _check_model(config, needed=has_engines and config.engine.traits.needs_model_name)
+    plan = _plan(config, lambda part: ([], _tasks(part) if part.tasks.path else []), download)
+    parts = plan.config.parts()
+    for name, part in parts.items():
+        if not plan.tasks_of(name) and not plan.unread:
+            # Its kind is settled as if by a task that a client has brought.
+            kind = "terminal" if part.env.stated_kind == "auto" else part.env.stated_kind
+            parts[name], _ = _with_environment(_with_kind(part, kind), trains=False)
+    return replace(plan, config=plan.config.with_parts(parts), has_engines=has_engines)
+
+
 def with_env_kind(config: Config, tasks: Sequence[Task]) -> Config:
     """Resolves an `env.kind` of `auto`, and refuses the tasks and settings that are not for that environment."""
     kind = config.env.stated_kind
     if kind == "auto":
         kind = tasks[0].kind
-    env = config.env.model_copy(update={"kind": kind})
+    refuse_tasks_of_another_kind(config.env.model_copy(update={"kind": kind}), tasks)
+    return _with_kind(config, kind)
+
+
+def refuse_tasks_of_another_kind(env: EnvSettings, tasks: Sequence[Task]) -> None:
+    kind = env.kind
     one_of_each_kind = {task.kind: task for task in tasks}
     for task in one_of_each_kind.values():
         if not env.takes(task.kind):
@@ -130,6 +153,10 @@ def with_env_kind(config: Config, tasks: Sequence[Task]) -> Config:
     for task in tasks:
         if not task.messages and env.traits.needs_prompt:
             raise BadInputError(f'Task {task.id} has no "prompt" or "messages" column (found: {", ".join(task.data)}).')
+
+
+def _with_kind(config: Config, kind: str) -> Config:
+    env = config.env.model_copy(update={"kind": kind})
     for name, owner in SETTING_OWNERS.items():
         if getattr(env, name) and name not in env.traits.own_settings:
             raise BadInputError(f"env.{name}: it is for the {owner} environment, and env.kind is {kind}.")
@@ -220,12 +247,15 @@ def _checked(config: Config, train_tasks: list[Task], eval_tasks: list[Task]) ->
     refuse_unreachable_gateway(config)
     if not train_tasks + eval_tasks:
         return config, 1.0
-    config = with_env_kind(config, train_tasks + eval_tasks)
+    return _with_environment(with_env_kind(config, train_tasks + eval_tasks), trains=bool(train_tasks))
+
+
+def _with_environment(config: Config, trains: bool) -> tuple[Config, float]:
     # On a cluster, only the workers' nodes need to have the agent.
     environment = LoadedEnvironment(config.env.model_copy(update={"agent_path": None} if joins_a_cluster() else {}))
     if environment.needs_sandbox and config.sandbox.budget_usd and entry_for(config.sandbox.backend).makes_sandboxes:
         refuse_budget_without_price(config.sandbox)
-    if train_tasks and config.grpo.advantage == "maxrl" and environment.lowest_reward < 0:
+    if trains and config.grpo.advantage == "maxrl" and environment.lowest_reward < 0:
         raise BadInputError(
             f"grpo.advantage: maxrl divides by the mean reward, so it cannot take rewards down to "
             f"{environment.lowest_reward:g}. Use centered or standard, or rewards from 0."

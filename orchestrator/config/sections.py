@@ -196,6 +196,31 @@ class EvalSettings(Settings):
     held_out_only: bool = Field(False, description="For `sandloop eval`: take only the held-out share of `tasks.path`.")
 
 
+class ServeSettings(Settings):
+    """Where `sandloop serve` listens, and what its clients may ask for."""
+
+    host: str = Field(
+        "127.0.0.1", min_length=1, description="Anywhere but on loopback, `SANDLOOP_API_KEY` must be set."
+    )
+    port: int = Field(8700, ge=0, le=65535, description="0 takes a free one.")
+    models: list[str] = Field(
+        [],
+        description="The models that clients may register a server for, besides `model.name`: folders, Hub names, or "
+        "patterns of those names, such as `Qwen/*`.",
+    )
+    lease: Duration = Field(300, description="A client's rollouts are cancelled after this long without a request.")
+    queue_size: int | None = Field(
+        None,
+        ge=1,
+        description="Unfinished episodes that a client may have. Unset: 4 for each slot, and at least 1,024.",
+    )
+    max_clients: int = Field(64, ge=1, description="Clients that one key may have registered.")
+    max_request_size: Size = Field(16 << 20, description="Of a request's body, and of a task that it brings, unpacked.")
+    keep_results: Duration = Field(86400, description="How long a result can be fetched, and its id stays taken.")
+    save_every: Duration = Field(60, description="Time between saves of the work in flight, and of `episodes/`.")
+    drain: Delay = Field(60, description="How long Ctrl-C or SIGTERM waits for running rollouts.")
+
+
 class WandbSettings(Settings):
     """Whether and where metrics go to wandb."""
 

@@ -19,9 +19,8 @@ log = logging.getLogger("sandloop")
 def find_skipped(config: Config, tasks: Sequence[Task], on_a_cluster: bool = False) -> list[Skipped]:
     if not any(task.needs or task.ignored or task.asks_for_network or task.offline for task in tasks):
         return []
-    offer = _offer(config, on_a_cluster)
-    skipped = offer.unfit(tasks)
-    skipped += _cut_off_from_the_gateway(config, without(skipped, tasks))
+    offer = offer_of(config, on_a_cluster)
+    skipped = unfit_for(config, offer, tasks)
     if config.sandbox.ignore_needs:
         for sentence in by_reason(skipped):
             log.warning("Ignored, as sandbox.ignore_needs asks: %s", sentence)
@@ -29,6 +28,11 @@ def find_skipped(config: Config, tasks: Sequence[Task], on_a_cluster: bool = Fal
     for message in shortfalls(without(skipped, tasks), config.sandbox, offer.provides):
         log.warning("%s", message)
     return skipped
+
+
+def unfit_for(config: Config, offer: Offer, tasks: Sequence[Task]) -> list[Skipped]:
+    skipped = offer.unfit(tasks)
+    return skipped + _cut_off_from_the_gateway(config, without(skipped, tasks))
 
 
 def needs_router(config: Config) -> bool:
@@ -43,7 +47,7 @@ def _cut_off_from_the_gateway(config: Config, tasks: Sequence[Task]) -> list[Ski
     return [Skipped(task.id, why) for task in tasks if task.offline]
 
 
-def _offer(config: Config, on_a_cluster: bool) -> Offer:
+def offer_of(config: Config, on_a_cluster: bool) -> Offer:
     """No service is called. What a local backend gives depends on the machine, so it is tried if this is the one."""
     if on_a_cluster or not entry_for(config.sandbox.backend).local:
         declared = backend_class(config.sandbox.backend)

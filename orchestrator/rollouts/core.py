@@ -70,6 +70,11 @@ class RolloutCore:
         """By `Task.environment`."""
         return {name: pool.stragglers for name, pool in self._pools.by_environment.items()}
 
+    def is_in_a_slot(self, order: Order) -> bool:
+        """Whether any of its episodes is."""
+        running = self._pools.by_environment[order.task.environment].stragglers.running
+        return any(one in running and running[one].began is not None for one in order.episode_ids)
+
     def settle(self, episodes: Sequence[Episode]) -> None:
         """These episodes are over for good."""
         self._journal.episodes_ended(episodes)
@@ -191,7 +196,16 @@ class RolloutCore:
 
     def _assignment(self, order: Order, episode_id: str, engine: int) -> Assignment:
         seed = int.from_bytes(hashlib.sha256(f"{self._seed}/{episode_id}".encode()).digest()[:4])
-        return Assignment(episode_id, order.group_id, seed, order.temperature, order.version, engine)
+        return Assignment(
+            episode_id,
+            order.group_id,
+            seed,
+            order.temperature,
+            order.version,
+            engine,
+            client=order.client,
+            server=order.server,
+        )
 
     async def _run_episodes(
         self, order: Order, assignments: list[Assignment], ended: dict[str, _Ended], kept: dict[str, Episode]

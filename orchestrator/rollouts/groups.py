@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sandloop.actors.records import Episode, Task
+from sandloop.actors.records import ClientServer, Episode, Task
 from sandloop.orchestrator.algorithms.advantages import Advantage
 from sandloop.orchestrator.algorithms.by_token import mean_advantage, turn_advantages
 
@@ -23,6 +23,9 @@ class Order:
     """Keeps the ids of an evaluation's groups, and so their seeds, apart from those of training."""
     pilot: int = 0
     """If set, so many episodes run first. If they have no signal, they are the whole group."""
+    client: str = ""
+    server: ClientServer | None = None
+    """For a service: who asked, and where that client's episodes sample."""
 
     @property
     def group_id(self) -> str:

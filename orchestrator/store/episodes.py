@@ -36,6 +36,8 @@ class EpisodeStore:
         self._max_size = max_size
         paths = [path for path in folder.glob("*.parquet") if FILE_STEM.fullmatch(path.stem)]
         self._names = {path.name for path in paths}
+        files = map(_kind_and_step, self._names)
+        self._last_served = max((number for kind, number in files if kind == "served"), default=0)
         # Only the writer's thread uses these two.
         self._sizes = {path.name: path.stat().st_size for path in paths} if max_size else {}
         self._has_removed = False
@@ -45,6 +47,12 @@ class EpisodeStore:
 
     def write_evaluated(self, step: int, episodes: Sequence[StoredEpisode]) -> None:
         self._write(f"eval-{step:06}.parquet", episodes)
+
+    def write_served(self, episodes: Sequence[StoredEpisode]) -> None:
+        """Its files are numbered as they come, across a service's attempts."""
+        if episodes:
+            self._last_served += 1
+            self._write(f"served-{self._last_served:06}.parquet", episodes)
 
     def write_untrained(self, step: int, episodes: Sequence[StoredEpisode]) -> None:
         """`step` is the one that was being gathered, which may have several such files."""
@@ -91,7 +99,7 @@ class EpisodeStore:
         if excess <= 0:
             return
         files = {name: _kind_and_step(name) for name in self._sizes}
-        last_step = max((step for kind, step in files.values() if kind == "step"), default=0)
+        last_step = max((step for kind, step in files.values() if kind in ("step", "served")), default=0)
         for name in sorted(files, key=lambda name: files[name][1]):
             if excess <= 0 or files[name][1] >= last_step:
                 return

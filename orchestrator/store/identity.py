@@ -13,6 +13,7 @@ from sandloop.orchestrator.store.checkpoints import Checkpoint, CheckpointStore
 from sandloop.orchestrator.store.last_attempt import LastAttempt
 
 ELSEWHERE = "Choose another --run.name or --run.dir, or remove it."
+SERVICE_DATABASE = "rollouts.db"
 
 
 def digest_of(tasks: Sequence[Task]) -> str:
@@ -23,10 +24,14 @@ def has_history(path: Path) -> bool:
     return any(path.glob("episodes/step-*")) or any(path.glob("models/*")) or any(path.glob("checkpoints/step-*"))
 
 
-def refuse_unusable_folder(path: Path) -> None:
-    """The folder of a run that ended before its first step may be used for any other."""
+def refuse_unusable_folder(path: Path, serves: bool = False) -> None:
+    """The folder of a run that ended before its first step may be used for any other, but not for a service."""
     if path.exists() and not path.is_dir():
         raise BadInputError(f"run.dir: {path} is a file.")
+    if (path / SERVICE_DATABASE).exists() and not serves:
+        raise BadInputError(f"run.dir: {path} is the folder of `sandloop serve`. {ELSEWHERE}")
+    if serves and (has_history(path) or (path / "checkpoints").exists()):
+        raise BadInputError(f"run.dir: {path} holds a training run, and a service needs its own folder. {ELSEWHERE}")
     store = CheckpointStore(path / "checkpoints")
     if has_history(path) and not (store.has_any or store.awaits_its_first):
         raise BadInputError(f"run.dir: {path} holds an earlier run, with no checkpoint to resume from. {ELSEWHERE}")

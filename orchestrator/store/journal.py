@@ -25,6 +25,7 @@ _WORTH_A_WARNING = {
     "worker_lost": "Env worker {worker} was lost, and is being replaced: {error}",
     "task_suspected": "Task {task_id} was in {function} when its worker was lost. That episode goes on apart.",
     "engine_lost": "Engine {engine} was lost, and is being replaced: {error}",
+    "client_server_failed": "The server of client {client} fails, and is tried again: {error}",
     "ray_lost": "{error} Saving what can be saved.",
     "task_set_aside": "Task {task_id} is set aside: {error}",
     "task_taken_back": "Task {task_id} is no longer set aside: {why}.",

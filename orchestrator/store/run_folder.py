@@ -175,10 +175,13 @@ def _list_skipped(file: Path, skipped: Sequence[Skipped]) -> None:
 
 @contextmanager
 def open_run_folder(
-    path: Path, config: Config, tasks: Sequence[Task] = (), skipped: Sequence[Skipped] = ()
+    path: Path, config: Config, tasks: Sequence[Task] = (), skipped: Sequence[Skipped] = (), serves: bool = False
 ) -> Iterator[RunFolder]:
-    """Locks the folder, and cuts it back to its last checkpoint. `tasks` are those to train on."""
-    refuse_unusable_folder(path)
+    """Locks the folder, and cuts it back to its last checkpoint. `tasks` are those to train on.
+
+    A service takes back nothing that it has served, so its folder is not cut back.
+    """
+    refuse_unusable_folder(path, serves)
     earlier = (path / "run_id").exists()
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -205,7 +208,7 @@ def open_run_folder(
         if resumed and resumed.step:
             changes = changed_settings(path, config) + changed_tasks(path, resumed, tasks)
         run_id, attempt = _next_attempt(path, id_file, locked, tasks)
-        if earlier:
+        if earlier and not serves:
             _cut_back(path, resumed, attempt.number)
             checkpoints.remove_partial()
         checkpoints.begin(enabled=bool(tasks) and config.checkpoint.enabled)

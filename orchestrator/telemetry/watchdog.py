@@ -81,6 +81,10 @@ class Watchdog:
             self._seconds[name] += ended - began
         self._emit("phase", phase=name, seconds=round(ended - began, 3))
 
+    def beat(self, name: str, subject: Watched) -> None:
+        """For a phase with no end, such as serving. It is reported on only once the beats stop."""
+        self.current = Phase(name, time.monotonic(), subject)
+
     def take_seconds(self) -> defaultdict[str, float]:
         """The time in each phase since the last call."""
         seconds = self._seconds

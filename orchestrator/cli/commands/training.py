@@ -43,7 +43,7 @@ def grpo_fast(arguments: Namespace, overrides: Overrides) -> Result:
 def evaluate(arguments: Namespace, overrides: Overrides) -> Result:
     config = load_config(arguments.config, overrides)
     if arguments.dry_run:
-        return _settings_of(plan_evaluation(config, download=False))
+        return settings_of(plan_evaluation(config, download=False))
     result = api.evaluate(config)
     width = max(len(task.id) for task in result.tasks)
     worst_first = sorted(result.tasks, key=lambda task: (task.mean_reward is not None, task.mean_reward))
@@ -93,10 +93,10 @@ def _dry_run_training(config: Config) -> Result:
         except BadInputError as error:
             log.warning("A real run would be refused. %s", error)
     log.info("%s", disk_forecast(plan))
-    return _settings_of(plan)
+    return settings_of(plan)
 
 
-def _settings_of(plan: Plan) -> Result:
+def settings_of(plan: Plan, others: str = "to evaluate") -> Result:
     """What a dry run prints: the settings as TOML, with the defaults that depend on other settings worked out."""
     settings = plan.config.shareable()
     settings["run"]["dir"] = str(plan.config.run.folder)
@@ -107,7 +107,7 @@ def _settings_of(plan: Plan) -> Result:
         log.warning("%s is no file or folder, so it is taken for a Hub dataset, which a dry run does not read.", name)
     text = tomli_w.dumps(settings)
     if plan.train_tasks or plan.eval_tasks:
-        text += f"\n# {counted(len(plan.train_tasks), 'task')} to train on, {len(plan.eval_tasks)} to evaluate."
+        text += f"\n# {counted(len(plan.train_tasks), 'task')} to train on, {len(plan.eval_tasks)} {others}."
     text += "".join(f"\n# {line}" for line in "\n".join(plan.skipped_in_words()).splitlines())
     skipped = {"skipped": [asdict(task) for task in plan.skipped]} if plan.skipped else {}
     return Result(settings | skipped, text.rstrip())

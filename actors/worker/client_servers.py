@@ -1,0 +1,108 @@
+"""How an env worker samples from the vLLM servers that a service's clients have registered."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from functools import partial
+
+import aiohttp
+from tokenizers import Tokenizer
+
+from sandloop.actors.engines.partial_completion import PartialCompletion
+from sandloop.actors.engines.protocol import Completion, Request, Vocabulary
+from sandloop.actors.engines.vllm_api import VllmApi, new_session
+from sandloop.actors.errors import EngineLostError
+from sandloop.actors.images.single_flight import SingleFlight
+from sandloop.actors.records import ClientServer, Emit
+from sandloop.actors.tokens.template import ChatTemplate
+from sandloop.actors.worker.policy import EngineRouter
+from sandloop.actors.worker.settings import WorkerSpec
+
+# A large tokenizer takes some hundred megabytes.
+_MAX_MODELS = 8
+_LONGEST_PAUSE = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Model:
+    template: ChatTemplate
+    tokenizer: Tokenizer
+
+
+class ClientServers:
+    """Gives an episode the template and the engine of its client. The env worker owns it.
+
+    Workers call these servers themselves, so a client needs no actor, and its failures touch no other's episodes.
+    """
+
+    def __init__(self, spec: WorkerSpec, emit: Emit) -> None:
+        self._variables = spec.rollout.template_variables
+        self._patience = spec.server_timeout
+        self._emit = emit
+        self._latest: dict[str, ClientServer] = {}
+        self._models: dict[str, _Model] = {}
+        self._loading = SingleFlight[_Model]()
+        self._session: aiohttp.ClientSession | None = None
+        self._failing: set[str] = set()
+        self.in_flight = 0
+
+    def note(self, client: str, server: ClientServer) -> None:
+        """The news of a client's weights comes with its episodes and apart from them, in any order."""
+        if client not in self._latest or server.news > self._latest[client].news:
+            self._latest[client] = server
+
+    async def for_episode(self, client: str, server: ClientServer) -> tuple[ChatTemplate, EngineRouter]:
+        self.note(client, server)
+        model = self._models.get(server.model) or await self._loading.run(server.model, partial(self._load, server))
+        # The whole episode keeps the salt of its start, so new weights do not make its context be computed again.
+        generate = partial(self._generate, client, self._latest[client].salt, server, model)
+        return model.template, EngineRouter({0: generate}, lambda _number, _why: None)
+
+    async def _load(self, server: ClientServer) -> _Model:
+        vocabulary: Vocabulary = await server.vocabulary
+        template = await asyncio.to_thread(ChatTemplate, vocabulary, self._variables)
+        model = _Model(template, await asyncio.to_thread(Tokenizer.from_str, vocabulary.tokenizer_json))
+        if len(self._models) >= _MAX_MODELS:
+            del self._models[next(iter(self._models))]
+        self._models[server.model] = model
+        return model
+
+    async def _generate(
+        self, client: str, salt: str, server: ClientServer, model: _Model, request: Request
+    ) -> Completion:
+        """A trainer may be restarting its server, so a request that fails is tried again for a while."""
+        if self._session is None:
+            self._session = new_session(silence=self._patience)
+        api = VllmApi(self._session, server.url, server.key)
+        end_ids = model.template.vocabulary.end_ids
+        deadline = time.monotonic() + self._patience
+        pause = 0.25
+        self.in_flight += 1
+        try:
+            while True:
+                reply = PartialCompletion(request, model.tokenizer, end_ids)
+                try:
+                    completion = await api.complete(
+                        server.served_name, request, reply, end_ids, salt, lambda: self._latest[client].version
+                    )
+                except EngineLostError as error:
+                    self._report_failure(client, error)
+                    if time.monotonic() + pause > deadline:
+                        raise
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+                else:
+                    self._failing.discard(client)
+                    return completion
+        finally:
+            self.in_flight -= 1
+
+    def _report_failure(self, client: str, error: EngineLostError) -> None:
+        if client not in self._failing:
+            self._failing.add(client)
+            self._emit("client_server_failed", client=client, error=str(error))
+
+    async def close(self) -> None:
+        await self._loading.close()
+        if self._session:
+            await self._session.close()

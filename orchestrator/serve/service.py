@@ -1,0 +1,294 @@
+"""What each request does, apart from HTTP."""
+
+import asyncio
+import hashlib
+import json
+import math
+import time
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+from sandloop.actors.records import Emit, Task
+from sandloop.orchestrator.cluster.environment_pool import Pools
+from sandloop.orchestrator.config.plan import Plan
+from sandloop.orchestrator.rollouts.groups import Order
+from sandloop.orchestrator.serve.clients import Client, Clients
+from sandloop.orchestrator.serve.database import Accepted, Database, Ended
+from sandloop.orchestrator.serve.refusals import RefusedError
+from sandloop.orchestrator.serve.rollouts import OpenRollout, Rollouts
+from sandloop.orchestrator.serve.saved_work import SavedWork
+from sandloop.orchestrator.serve.servers import CheckedServer, Servers
+from sandloop.orchestrator.serve.tasks import TaskSource, canonical_json
+from sandloop.orchestrator.wire import MAX_WAIT, ClientState, Code, Registration, RolloutRequest
+
+_RESULTS_SIZE = 32 << 20
+_RETRY_AFTER_A_STOP = 5
+_CANCEL_TIMEOUT = 30.0
+
+
+class Service:
+    """The service's requests. Results are returned as JSON, since that is how they are stored.
+
+    Each method takes the caller's `owner`, finds nothing of another's, and may raise `RefusedError` or `DiskError`.
+    """
+
+    def __init__(
+        self, plan: Plan, pools: Pools, clients: Clients, rollouts: Rollouts, database: Database, emit: Emit
+    ) -> None:
+        self._config = plan.config
+        self._has_engines = plan.has_engines
+        self._database = database
+        self._emit = emit
+        self.pools = pools
+        self.clients = clients
+        self.rollouts = rollouts
+        self.tasks = TaskSource(plan)
+        self._servers = Servers(plan.config)
+        self._slots = sum(part.pool.size for part in plan.config.parts().values())
+        self._queue_size = plan.config.serve.queue_size or max(4 * self._slots, 1024)
+        self._locks: WeakValueDictionary[tuple[str, str, str], asyncio.Lock] = WeakValueDictionary()
+
+    def _lock(self, kind: str, owner: str, name: str) -> asyncio.Lock:
+        """A retry may arrive while its first try is still being answered."""
+        return self._locks.setdefault((kind, owner, name), asyncio.Lock())
+
+    def refuse_if_draining(self) -> None:
+        if self.rollouts.is_draining:
+            raise RefusedError(Code.UNAVAILABLE, "The service is stopping.", _RETRY_AFTER_A_STOP)
+
+    async def submit(self, owner: str, request: RolloutRequest) -> tuple[bytes, bool]:
+        """The rollout, and whether it is new."""
+        body = canonical_json(request.model_dump(exclude_none=True))
+        digest = hashlib.sha256(body).hexdigest()
+        async with self._lock("rollout", owner, request.id):
+            known = await self._find(owner, request.id)
+            if known is None:
+                return self._shown(await self._accept(owner, request, body, digest)), True
+        if digest != (known.digest if isinstance(known, Ended) else known.accepted.digest):
+            raise RefusedError(Code.ID_TAKEN, f"id: {request.id} was used for another request. Choose a new id.")
+        return self._shown(known), False
+
+    async def _accept(self, owner: str, request: RolloutRequest, body: bytes, digest: str) -> OpenRollout:
+        self.refuse_if_draining()
+        task = await self.tasks.task_of(request)
+        client = self.clients.registered(owner, request.client)
+        client.renew()
+        samples, temperature = self._sampling(request)
+        self._refuse_if_it_cannot_run(client, samples, temperature)
+        accepted = Accepted(owner, request.id, client.name, client.model, digest, time.time())
+        client.unfinished_episodes += samples
+        try:
+            number = await self._database.accept(accepted, body)
+        except BaseException:
+            client.unfinished_episodes -= samples
+            raise
+        rollout = OpenRollout(accepted, Order(number, task, samples, temperature, version=0), client)
+        self._emit(
+            "rollout_accepted",
+            group_id=rollout.order.group_id,
+            rollout_id=request.id,
+            client=client.label,
+            task_id=task.id,
+            samples=samples,
+        )
+        has_left = self.clients.find(owner, client.name) is not client
+        self.rollouts.add(rollout, "Its client left while it was being accepted." if has_left else "")
+        return rollout
+
+    def _sampling(self, request: RolloutRequest) -> tuple[int, float]:
+        samples = request.samples or self._config.grpo.samples_per_prompt
+        return samples, self._config.rollout.temperature if request.temperature is None else request.temperature
+
+    def _refuse_if_it_cannot_run(self, client: Client, samples: int, temperature: float) -> None:
+        if not client.server:
+            self._refuse_if_without_engines("client")
+        why_not = client.why_not_at(temperature)
+        if why_not:
+            raise RefusedError(Code.INVALID, why_not)
+        if samples > self._queue_size:
+            raise RefusedError(Code.INVALID, f"samples: the service's serve.queue_size allows {self._queue_size}.")
+        excess = client.unfinished_episodes + samples - self._queue_size
+        if excess > 0:
+            held = sum(pool.slots.held_by(client.label) for pool in self.pools)
+            seconds = self.rollouts.mean_seconds * excess / max(held, 1)
+            raise RefusedError(
+                Code.FULL,
+                f"This client has {client.unfinished_episodes} unfinished episodes, and the service's "
+                f"serve.queue_size allows {self._queue_size}.",
+                max(1, math.ceil(min(seconds, MAX_WAIT, client.lease / 2))),
+            )
+
+    def _refuse_if_without_engines(self, field: str) -> None:
+        if not self._has_engines:
+            raise RefusedError(
+                Code.INVALID,
+                f"{field}: the service has no model of its own. Register a vLLM server with PUT /v1/clients/NAME, and "
+                "name that client in each request.",
+            )
+
+    async def _find(self, owner: str, rollout_id: str) -> OpenRollout | Ended | None:
+        """Asking about a rollout renews its client's lease."""
+        rollout = self.rollouts.find(owner, rollout_id)
+        if rollout:
+            rollout.client.renew()
+            return rollout
+        ended = (await self._database.ended(owner, [rollout_id])).get(rollout_id)
+        self._renew_client_of(owner, ended)
+        return ended
+
+    def _renew_client_of(self, owner: str, ended: Ended | None) -> None:
+        client = self.clients.find(owner, ended.client) if ended else None
+        if client:
+            client.renew()
+
+    def _shown(self, rollout: OpenRollout | Ended) -> bytes:
+        if isinstance(rollout, Ended):
+            return rollout.result
+        return self.rollouts.state_of(rollout).model_dump_json().encode()
+
+    async def get(self, owner: str, rollout_id: str, wait: float = 0) -> bytes:
+        rollout = self.rollouts.find(owner, rollout_id)
+        if rollout and wait:
+            await self._wait_for_any([rollout], wait)
+        found = await self._find(owner, rollout_id)
+        if found is None:
+            raise RefusedError(
+                Code.NOT_FOUND,
+                f"This key has no rollout {rollout_id}. A result is kept for {self._config.serve.keep_results:g} s.",
+            )
+        return self._shown(found)
+
+    async def _wait_for_any(self, rollouts: Sequence[OpenRollout], seconds: float) -> None:
+        """It ends well within the lease, so a client that only waits is not taken for gone."""
+        for client in {rollout.client for rollout in rollouts}:
+            client.renew()
+            seconds = min(seconds, client.lease / 2)
+        await self.rollouts.wait_for_any(rollouts, seconds)
+
+    async def results(self, owner: str, ids: Sequence[str], wait: float) -> bytes:
+        ids = list(dict.fromkeys(ids))
+        still_open = [rollout for one in ids if (rollout := self.rollouts.find(owner, one))]
+        if still_open:
+            await self._wait_for_any(still_open, wait if len(still_open) == len(ids) else 0)
+        others = [one for one in ids if not self.rollouts.find(owner, one)]
+        found = await self._database.ended(owner, others, _RESULTS_SIZE) if others else {}
+        ended = [one for one in found.values() if one]
+        for one in ended:
+            self._renew_client_of(owner, one)
+        unknown = json.dumps([one for one in others if one not in found]).encode()
+        return b'{"rollouts":[%b],"unknown":%b}' % (b",".join(one.result for one in ended), unknown)
+
+    async def cancel(self, owner: str, rollout_id: str) -> bytes:
+        rollout = self.rollouts.find(owner, rollout_id)
+        if rollout:
+            self.rollouts.cancel(rollout, "Its client cancelled it.")
+            await self.rollouts.wait_for_any([rollout], _CANCEL_TIMEOUT)
+        return await self.get(owner, rollout_id)
+
+    async def register(self, owner: str, name: str, registration: Registration) -> ClientState:
+        """It returns once every worker knows the version, so each token that is sampled after that carries it."""
+        async with self._lock("client", owner, name):
+            client = self.clients.find(owner, name)
+            if client:
+                client.renew()
+            if not (client and client.is_registered and _asked_of(client) == registration.server):
+                client = self._enrol(owner, name, await self._checked_server(owner, name, registration))
+            elif registration.version and not client.server:
+                raise _version_without_server()
+            elif registration.version < client.version:
+                # It may be a request that was given up, and has been overtaken.
+                raise RefusedError(
+                    Code.OLDER_VERSION,
+                    f"version: client {name} is at {client.version} already. If it has gone back to older weights, "
+                    f"send DELETE /v1/clients/{name} first, which also cancels its rollouts.",
+                )
+            client.lease = min(registration.lease or math.inf, self._config.serve.lease)
+            server = client.server
+            has_news = server and (not server.for_workers.news or registration.version != client.version)
+            if server and has_news:
+                self.clients.note_version(server, registration.version)
+            if not client.is_registered:
+                client.is_registered = True
+                for rollout in self.rollouts.of(client):
+                    self.rollouts.start(rollout)
+            if server and has_news:
+                await self.pools.tell_weights(client.label, server.for_workers)
+            client.renew()
+            return client.state()
+
+    async def _checked_server(self, owner: str, name: str, registration: Registration) -> CheckedServer | None:
+        self.refuse_if_draining()
+        self.clients.refuse_one_too_many(owner, name)
+        if registration.server:
+            return await self._servers.check(registration.server)
+        self._refuse_if_without_engines("server")
+        if registration.version:
+            raise _version_without_server()
+        return None
+
+    def _enrol(self, owner: str, name: str, server: CheckedServer | None) -> Client:
+        """A client that the service knows only from before its restart keeps its rollouts."""
+        earlier = self.clients.find(owner, name)
+        if earlier and earlier.is_registered:
+            self.dismiss(earlier, "it has registered another server")
+        client = self.clients.find_or_add(owner, name)
+        client.server = server
+        self._emit("client_registered", client=client.label, model=client.model or self._config.model.name)
+        return client
+
+    async def unregister(self, owner: str, name: str) -> None:
+        async with self._lock("client", owner, name):
+            client = self.clients.find(owner, name)
+            if client:
+                self.dismiss(client, "it has left")
+
+    def dismiss(self, client: Client, why: str) -> None:
+        self.clients.forget(client)
+        rollouts = self.rollouts.of(client)
+        for rollout in rollouts:
+            self.rollouts.cancel(rollout, f"Client {client.name} is gone: {why}.")
+        self._emit("client_left", client=client.label, why=why, cancelled=len(rollouts))
+
+    def dismiss_the_silent(self) -> None:
+        for client in self.clients:
+            is_registering = ("client", client.owner, client.name) in self._locks
+            if client.is_gone and not is_registering and not self.rollouts.is_draining:
+                self.dismiss(client, f"it sent no request within its lease of {client.lease:g} s")
+
+    async def restore(self, work: SavedWork) -> int:
+        """Goes on with the rollouts that an earlier attempt left. Returns how many there are."""
+        restored = [await self._restored(*row) for row in await self._database.unfinished()]
+        finished = await work.load({one for rollout, _ in restored for one in rollout.order.episode_ids})
+        for rollout, why_not in restored:
+            rollout.kept = {one: finished[one] for one in rollout.order.episode_ids if one in finished}
+            rollout.client.unfinished_episodes += rollout.order.samples
+            rollout.client.renew()
+            self.rollouts.add(rollout, why_not)
+        return len(restored)
+
+    async def _restored(self, number: int, accepted: Accepted, body: bytes) -> tuple[OpenRollout, str]:
+        """With the reason why it cannot run under the present settings, if there is one."""
+        request = RolloutRequest.model_validate(json.loads(body))
+        why_not = ""
+        try:
+            task = await self.tasks.task_of(request)
+            if not accepted.model:
+                self._refuse_if_without_engines("client")
+        except RefusedError as error:
+            task = Task(request.task_id or "task", "", ())
+            why_not = f"The service has started again with other settings. {error}"
+        order = Order(number, task, *self._sampling(request), version=0)
+        return OpenRollout(accepted, order, self.clients.find_or_add(accepted.owner, accepted.client)), why_not
+
+    async def close(self) -> None:
+        await self._servers.close()
+
+
+def _asked_of(client: Client) -> object:
+    return client.server.asked if client.server else None
+
+
+def _version_without_server() -> RefusedError:
+    return RefusedError(
+        Code.INVALID, "version: the service's own engine keeps its weights. To train, register a server of your own."
+    )
