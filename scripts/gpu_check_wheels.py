@@ -1,0 +1,39 @@
+"""Fetches the wheels that scripts/gpu_check.py needs on a Linux machine with PyTorch and no network.
+
+Run it where pip works. It follows pip's own configuration.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from gpu_checks import staging
+from gpu_checks.plan import ROOT, CannotCheckError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "build/wheels", help="a new or empty folder")
+    parser.add_argument("--python", default="3.12", help="that machine's version of Python")
+    parser.add_argument("--processor", default="x86_64", choices=["x86_64", "aarch64"], help="that machine's")
+    parser.add_argument("--have", type=Path, metavar="FILE", help="its `pip freeze`; what that satisfies is left out")
+    parser.add_argument("--load-mib", type=float, default=56, help="the most in each numbered subfolder")
+    parser.add_argument("--no-tilelang", action="store_true", help="only Hopper with triton below 3.7.1 needs it")
+    arguments = parser.parse_args()
+    groups = [staging.requirements()] if arguments.no_tilelang else [staging.requirements(), staging.TILELANG]
+    try:
+        have = staging.read_freeze(arguments.have) if arguments.have else {}
+        target = staging.Target(arguments.python, arguments.processor, have)
+        loads = staging.stage(groups, target, arguments.folder, arguments.load_mib * 2**20)
+    except CannotCheckError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    for load in loads:
+        wheels = sorted(load.iterdir())
+        size = sum(wheel.stat().st_size for wheel in wheels) / 2**20
+        print(f"{load} ({size:.1f} MiB): {', '.join(wheel.name.partition('-')[0] for wheel in wheels)}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
