@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests that need a GPU, and prints the learner's speed. Some tests need up to four GPUs.
+# All that needs a GPU: scripts/gpu_check.py, the tests with vLLM or up to four GPUs, and the speed on all GPUs together.
 # First: scripts/setup.sh && .venv/bin/pip install -e '.[gpu]'. Arguments go to scripts/bench/throughput.py.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -11,6 +11,7 @@ if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; 
 fi
 
 status=0
+"$python" scripts/gpu_check.py || status=1
 "$python" -m pytest -m gpu --numprocesses 0 tests/gpu || status=1
 "$python" scripts/bench/throughput.py "$@" || status=1
 exit "$status"

@@ -38,11 +38,11 @@ class Check:
         try:
             yield
         except CannotCheckError as error:
-            self._fail(str(error))
+            self.fail(str(error))
         except Exception as error:
             traceback.print_exc()
             place = traceback.extract_tb(error.__traceback__)[-1]
-            self._fail(f"{type(error).__name__}: {str(error).strip()[:600]} ({place.filename}:{place.lineno})")
+            self.fail(f"{type(error).__name__}: {str(error).strip()[:600]} ({place.filename}:{place.lineno})")
 
     def record(self, **figures: Any) -> None:
         self._found["cases"].setdefault(self._case, {}).update(_for_json(figures))
@@ -51,13 +51,13 @@ class Check:
     def require(self, holds: bool, otherwise: str) -> None:
         """Say what must hold, not what must not: any comparison with NaN is false."""
         if not holds:
-            self._fail(otherwise)
+            self.fail(otherwise)
 
     def finish(self) -> None:
         self._found["finished"] = True
         self._save()
 
-    def _fail(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
         self._found["failures"].append(f"{self._case}: {reason}" if self._case else reason)
         self._save()
 

@@ -1,11 +1,10 @@
 """Stage 3: tokens a second, model FLOPs utilisation and peak memory, with LoRA on random weights of real size."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.random import Generator
 
 from gpu_checks.check import Check
 from gpu_checks.device import join_alone, kernels_used, learner_spec, peak_memory, reset_peak_memory, seconds_of
@@ -32,18 +31,20 @@ _SETUPS = {
 }
 
 
-def long_episodes(length: int, draw: Generator) -> list[int]:
-    """Two new lengths around this one. They have the target's tokens, and no less attention to compute."""
-    spread = int(draw.integers(1, max(length // 32, 8)))
-    return [length + spread, length - spread]
+def long_episodes(length: int) -> list[list[int]]:
+    """For each step, two new lengths around this one. They have the target's tokens, and no less attention."""
+    spreads = [length // 64 * step + 1 for step in range(1, _TIMED_STEPS + 1)]
+    return [[length + spread, length - spread] for spread in spreads]
 
 
-def mixed_episodes(length: int, draw: Generator) -> list[int]:
-    """Nearly as many tokens, in episodes of between a 32nd and a half of this length."""
-    lengths: list[int] = []
-    while sum(lengths) < 2 * length - length // 2:
-        lengths.append(int(length * 2 ** draw.uniform(-5, -1)))
-    return lengths
+def mixed_episodes(length: int) -> list[list[int]]:
+    """For each step, nearly as many tokens, in episodes of between a 32nd and a half of this length."""
+    draw = np.random.default_rng(0)
+    steps: list[list[int]] = [[] for _ in range(_TIMED_STEPS)]
+    for lengths in steps:
+        while sum(lengths) < 1.5 * length:
+            lengths.append(int(length * 2 ** draw.uniform(-5, -1)))
+    return steps
 
 
 def run(check: Check) -> None:
@@ -62,14 +63,14 @@ def run(check: Check) -> None:
         check.record(seconds=steps.take([length])["seconds"], kernels=" ".join(sorted(used)) or "torch's own")
         check.record(parameters=sum(math.prod(shape) for _, shape in trainer.shapes.values()))
     with check.case("long episodes"):
-        figures = steps.measure(long_episodes, length)
+        figures = steps.measure(long_episodes(length))
         if target:
             check.record(target_tokens_per_s=target.tokens_per_s, goal_tokens_per_s=round(_GOAL * target.tokens_per_s))
             check.record(target_peak_gib=target.peak_gib)
         if target and not check.tiny:
             check.record(times_target=figures["tokens_per_s"] / target.tokens_per_s)
     with check.case("mixed episodes"):
-        steps.measure(mixed_episodes, length)
+        steps.measure(mixed_episodes(length))
 
 
 class _Steps:
@@ -81,10 +82,10 @@ class _Steps:
         self._vocabulary = vocabulary
         self._draw = np.random.default_rng(0)
 
-    def measure(self, lengths_of: Callable[[int, Generator], list[int]], length: int) -> dict[str, float]:
+    def measure(self, lengths_by_step: Sequence[Sequence[int]]) -> dict[str, float]:
         steps = []
-        for _ in range(_TIMED_STEPS):
-            steps.append(self.take(lengths_of(length, self._draw)))
+        for lengths in lengths_by_step:
+            steps.append(self.take(lengths))
             seconds = sum(step["seconds"] for step in steps)
             figures = {"tokens_per_s": sum(step["tokens"] for step in steps) / seconds}
             for rate in ("tflops", "mfu"):

@@ -1,17 +1,11 @@
-"""What no CPU can check. `scripts/gpu_check.sh` runs these."""
+"""What needs vLLM on a GPU, or several GPUs. `scripts/gpu_check.sh` runs these after `scripts/gpu_check.py`."""
 
 import importlib.util
-import inspect
 
-import numpy as np
 import pytest
 import torch
 
-from sandloop.actors.learner.settings import LearnerSettings, LearnerSpec, LossSettings
-from sandloop.actors.modeling.attention import Branch, TreeLayout
-from sandloop.actors.modeling.settings import Hardware, ModelSettings
-from tests.support.learning import TEMPERATURE, awkward_batch, reference_step
-from tests.support.models import plain_model, save_tiny_model, save_tiny_multimodal_model
+from tests.support.models import save_tiny_model, save_tiny_multimodal_model
 from tests.support.ranks import Ranks, train
 from tests.support.runs import Run
 
@@ -33,71 +27,18 @@ def save(folder, architecture):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5"])
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"count": 1, "liger": False},
-        {"count": 1},
-        {"count": 1, "zero_stage": 3, "offload": "both"},
-        {"count": 2, "zero_stage": 3, "sequence_parallel": 2},
-    ],
-    ids=str,
-)
-def test_bfloat16_kernels_follow_the_float32_gradient_of_a_cpu(tmp_path, monkeypatch, architecture, settings):
-    need(settings["count"], "liger_kernel", "fla")
-    if architecture == "qwen3_5":
-        _keep_the_reference_off_gpu_kernels(monkeypatch)
-    model = plain_model(name := save(tmp_path, architecture))
-    start = {key: weight.detach().bfloat16().float().numpy() for key, weight in model.named_parameters()}
-    batch = awkward_batch(model, 1)
-    total, norm = reference_step(model, None, torch.optim.SGD(model.parameters(), 1), batch)
-    learner = LearnerSettings(learning_rate=1, max_grad_norm=0, tile=7, gradient_checkpointing=True, **settings)
-    model_settings = ModelSettings(name=name, dtype="bfloat16", fp32_head=True)
-    ranks = Ranks(learner.count, DEVICE)
+def test_two_gpus_that_split_each_pack_follow_the_float32_gradient_of_a_cpu(tmp_path, architecture):
+    need(2, "liger_kernel", "fla")
+    from gpu_checks import gradients
+
+    reference = gradients.reference_for(architecture, tmp_path)
+    spec = gradients.spec_for(reference, DEVICE, "bfloat16", count=2, zero_stage=3, sequence_parallel=2)
+    ranks = Ranks(2, DEVICE)
     try:
-        spec = LearnerSpec(learner, LossSettings(), model_settings, Hardware(DEVICE), TEMPERATURE)
-        (stats,), ours = ranks.run(train, spec, [batch])
+        (stats,), weights = ranks.run(train, spec, [reference.batch])
     finally:
         ranks.close()
-    theirs = {key: weight.detach().numpy() for key, weight in model.named_parameters()}
-    moves = [torch.tensor(np.concatenate([(w[key] - start[key]).ravel() for key in start])) for w in (ours, theirs)]
-    assert (stats["loss/total_avg"], stats["optim/grad_norm"]) == pytest.approx((total, norm), rel=0.1, abs=0.01)
-    assert torch.cosine_similarity(*moves, dim=0) > 0.95
-
-
-def _keep_the_reference_off_gpu_kernels(monkeypatch):
-
-    from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
-
-    monkeypatch.setattr(qwen, "causal_conv1d_fn", inspect.unwrap(qwen.causal_conv1d_fn))
-    monkeypatch.setattr(qwen, "torch_chunk_gated_delta_rule", inspect.unwrap(qwen.torch_chunk_gated_delta_rule))
-
-
-def test_a_64k_tree_with_qwen3_5s_heads_runs_on_fused_attention_in_little_memory():
-    need(1)
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    prefix = np.arange(2048)
-    branches = [Branch(np.arange(40_000), 40_000), Branch(np.r_[prefix, 40_000:65_436], 25_436)]
-    branches.append(Branch(np.r_[prefix, 65_436:65_536], 100))
-    parts = [
-        torch.randn(65_536, heads, 256, dtype=torch.bfloat16, device=DEVICE, requires_grad=True) for heads in (4, 1, 1)
-    ]
-    torch.cuda.reset_peak_memory_stats()
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
-        output = TreeLayout(branches, torch.device(DEVICE)).attend(0, *parts, 1 / 16)
-        output.sum().backward()
-    # One head's scores for the first branch alone would be 3.2 GB.
-    assert torch.cuda.max_memory_allocated() < 3 << 30
-    query, key, value = (part.detach().float() for part in parts)
-    for branch in branches:
-        for end in len(branch.slots) - np.array([branch.new - 2, branch.new // 2, 0]):
-            rows = torch.tensor(branch.slots[:end], device=DEVICE)
-            one = query[rows[-1]].clone().requires_grad_()
-            expected = (one @ key[rows, 0].T / 16).softmax(-1) @ value[rows, 0]
-            expected.sum().backward()
-            assert (output[rows[-1]] - expected).norm() < 0.05 * expected.norm()
-            assert (parts[0].grad[rows[-1]] - one.grad).norm() < 0.1 * one.grad.norm()
+    assert reference.errors_of(stats, weights).beyond(gradients.BFLOAT16) == []
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5"])
