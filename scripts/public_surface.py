@@ -14,8 +14,8 @@ from sandloop.actors.engines.settings import ENGINES
 from sandloop.actors.envs.bash_tool import SUBMIT_MARKER
 from sandloop.actors.envs.grading.run import VARIABLES
 from sandloop.actors.envs.settings import ENVIRONMENTS
-from sandloop.actors.gateway import anthropic, openai
 from sandloop.actors.gateway.session import UNTRAINED_MODEL
+from sandloop.actors.gateway.wire import DIALECTS
 from sandloop.actors.sandboxes.catalog import CATALOG
 from sandloop.orchestrator.cli.parser import build_parser
 from sandloop.orchestrator.compat.grpo_fast.table import TRANSLATED
@@ -64,7 +64,7 @@ def offered() -> set[str]:
         "grpo-fast": (option.name for options in (*TRANSLATED.values(), NO_EFFECT) for option in options),
         "setting": (*settings(), *MOVED_SETTINGS),
         "recipe": RECIPES,
-        "route": (openai.PATH, anthropic.PATH),
+        "route": DIALECTS,
         "sandbox": (*VARIABLES, SUBMIT_MARKER),
         "gateway": [f"model {UNTRAINED_MODEL}"],
         "extra": tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"],

@@ -1,5 +1,6 @@
-"""A request and its reply, apart from any dialect, and the checks that both dialects read a body with."""
+"""A request and its reply, apart from any dialect, and the checks that every dialect reads a body with."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ T = TypeVar("T")
 _MAX_STOPS = 16
 _MAX_STOP_LENGTH = 1000
 _MAX_MESSAGES = 20_000
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _NAMES = {str: "a string", list: "an array", dict: "an object", int: "an integer", bool: "a boolean"}
 
 
@@ -32,8 +34,18 @@ class ChatMessage:
 
 
 @dataclass(frozen=True, slots=True)
+class DeclaredTool:
+    """A tool as the agent knows it, which may be otherwise than the policy does."""
+
+    name: str
+    namespace: str = ""
+    is_custom: bool = False
+    """Whether it takes plain text, and not arguments."""
+
+
+@dataclass(frozen=True, slots=True)
 class ChatRequest:
-    """What an agent asks of the policy, in either dialect. Its sampling settings are dropped."""
+    """What an agent asks of the policy, in any dialect. Its sampling settings are dropped."""
 
     model: str
     messages: list[ChatMessage]
@@ -43,6 +55,8 @@ class ChatRequest:
     stop: tuple[str, ...]
     stream: bool
     wants_usage: bool = True
+    declared: Mapping[str, DeclaredTool] = dataclasses.field(default_factory=dict)
+    """By their names in `tools`. Only the Responses API has any."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,25 +93,25 @@ def field(holder: object, name: str, kind: type[T], default: T | None = None) ->
     return value
 
 
-def messages_in(body: object) -> list[Any]:
-    messages = field(body, "messages", list)
+def messages_in(body: object, name: str = "messages") -> list[Any]:
+    messages = field(body, name, list)
     if not 0 < len(messages) <= _MAX_MESSAGES:
-        raise RefusedError(f"messages: should have from 1 to {_MAX_MESSAGES} items.")
+        raise RefusedError(f"{name}: should have from 1 to {_MAX_MESSAGES} items.")
     return messages
 
 
-def text_of(content: object) -> str:
+def text_of(content: object, name: str = "content") -> str:
     """Of a string, or of a list of parts. The policy reads only text."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
-        raise RefusedError("content: should be a string or an array.")
+        raise RefusedError(f"{name}: should be a string or an array.")
     return "\n".join(map(_text_of_part, content))
 
 
 def _text_of_part(part: object) -> str:
     kind = field(part, "type", str)
-    return field(part, "text", str) if kind == "text" else f"[{kind[:40]} left out]"
+    return field(part, "text", str) if kind in _TEXT_PARTS else f"[{kind[:40]} left out]"
 
 
 def length_in(body: dict[str, Any], name: str) -> int | None:

@@ -1,4 +1,4 @@
-"""The HTTP server, for one sandbox's own listener or for the router's. It serves two paths and nothing else."""
+"""The HTTP server, for one sandbox's own listener or for the router's. It serves three paths and no other."""
 
 import asyncio
 import contextlib
@@ -66,7 +66,7 @@ async def serving(listener: socket.socket, find: Lookup, max_body: int, max_conn
 def _authorise(request: web.BaseRequest, find: Lookup) -> tuple[str, Handler]:
     """The key is checked before any of the body is read."""
     if request.method != "POST" or request.path not in DIALECTS:
-        raise RefusedError(f"Only POST to {' and '.join(DIALECTS)} is served.", 404)
+        raise RefusedError(f"Only POST to {' or '.join(DIALECTS)} is served.", 404)
     api_key = request.headers.get("x-api-key", "")
     bearer_token = request.headers.get("Authorization", "").partition(" ")[2].strip()
     for key in (api_key, bearer_token):

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from types import ModuleType
 
-from sandloop.actors.gateway import anthropic, openai
+from sandloop.actors.gateway import anthropic, openai, responses
 from sandloop.actors.gateway.exchange import RefusedError
 
-DIALECTS: dict[str, ModuleType] = {openai.PATH: openai, anthropic.PATH: anthropic}
+DIALECTS: dict[str, ModuleType] = {openai.PATH: openai, responses.PATH: responses, anthropic.PATH: anthropic}
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandloop.actors.gateway import anthropic, openai
+from sandloop.actors.gateway import anthropic, openai, responses
 from sandloop.actors.gateway.exchange import ChatMessage, ChatRequest, ChatResponse, RefusedError, ToolUse
 from tests.properties.strategies import examples, json_values, mixtures, names, with_one_odd_value
 
@@ -39,9 +39,34 @@ def in_anthropics_words(system, question, text, calls, output):
     return {"system": system, "messages": messages, "tools": [tool], "max_tokens": 5, "stop_sequences": ["x"]}
 
 
+def in_the_words_of_responses(system, question, text, calls, output):
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": question}]},
+        {"type": "reasoning", "summary": []},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]},
+        *({"type": "function_call", "call_id": one.id, "name": one.name, "arguments": one.arguments} for one in calls),
+        {"type": "function_call_output", "output": output},
+    ]
+    for item in items[3:-1]:
+        item["arguments"] = json.dumps(item["arguments"])
+    tool = {"type": "function", "name": "f", "parameters": {"type": "object"}}
+    return {"instructions": system, "input": items, "tools": [tool], "max_output_tokens": 5}
+
+
+def with_every_kind_of_tool(*said):
+    body = in_the_words_of_responses(*said)
+    custom = {"type": "custom", "name": "c", "format": {"type": "grammar", "syntax": "regex", "definition": "."}}
+    body["input"] += [
+        {"type": "additional_tools", "tools": [{"type": "namespace", "name": "n", "tools": [custom]}]},
+        {"type": "custom_tool_call", "call_id": "2", "namespace": "n", "name": "c", "input": "i"},
+        {"type": "custom_tool_call_output", "output": [{"type": "input_text", "text": "o"}]},
+    ]
+    return body
+
+
 @examples(30)
 @given(texts.filter(bool), texts, texts, uses, texts)
-def test_a_conversation_is_heard_alike_in_both_dialects(system, question, text, calls, output):
+def test_a_conversation_is_heard_alike_in_every_dialect(system, question, text, calls, output):
     said = (system, question, text, calls, output)
     one, other = openai.read(in_openais_words(*said)), anthropic.read(in_anthropics_words(*said))
     heard = [ChatMessage("system", system), ChatMessage("user", question), ChatMessage("assistant", text, tuple(calls))]
@@ -49,9 +74,16 @@ def test_a_conversation_is_heard_alike_in_both_dialects(system, question, text, 
     assert (
         (one.tools, one.max_tokens, one.stop) == (other.tools, 5, ("x",)) == (other.tools, other.max_tokens, other.stop)
     )
+    third = responses.read(in_the_words_of_responses(*said))
+    as_text = tuple(ToolUse(use.id, use.name, json.dumps(use.arguments)) for use in calls)
+    assert third.messages == [*heard[:2], ChatMessage("assistant", text, as_text), ChatMessage("tool", output)]
+    assert (third.tools, third.max_tokens) == (one.tools, 5)
 
 
-@pytest.mark.parametrize(("dialect", "write"), [(openai, in_openais_words), (anthropic, in_anthropics_words)])
+@pytest.mark.parametrize(
+    ("dialect", "write"),
+    [(openai, in_openais_words), (anthropic, in_anthropics_words), (responses, with_every_kind_of_tool)],
+)
 def test_a_request_with_any_one_odd_value_is_heard_as_text_or_refused(dialect, write):
     for body in with_one_odd_value(write("s", "q", "t", [ToolUse("1", "f", {"a": 1})], "o")):
         try:
@@ -78,3 +110,15 @@ def test_a_stream_adds_up_to_the_reply(text, calls):
     deltas = [event.get("delta", {}) for event in events(anthropic.streamed(ask, said))]
     assert "".join(delta.get("text", "") for delta in deltas) == text
     assert [json.loads(delta["partial_json"]) for delta in deltas if "partial_json" in delta] == arguments
+    deltas = [(event["type"], event["delta"]) for event in events(responses.streamed(ask, said)) if "delta" in event]
+    assert "".join(delta for kind, delta in deltas if "output_text" in kind) == text
+    assert [json.loads(delta) for kind, delta in deltas if "arguments" in kind] == arguments
+
+
+@examples(30)
+@given(texts, texts, uses)
+def test_the_items_of_a_response_are_heard_as_the_one_reply_that_they_came_from(text, reasoning, calls):
+    ask = ChatRequest("m", [], [], None, (), False)
+    items = responses.whole(ask, ChatResponse("1", text, reasoning, tuple(calls), False, None, 1, 1))["output"]
+    (heard,) = responses.read({"input": items}).messages
+    assert (heard.role, heard.text, [use.id for use in heard.uses]) == ("assistant", text, [use.id for use in calls])

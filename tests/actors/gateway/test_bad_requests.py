@@ -23,6 +23,16 @@ ASK = [{"role": "user", "content": "Go."}]
 USE = {"id": "1", "type": "function", "function": {"name": "bash", "arguments": '{"command": "ls"}'}}
 BLOCKS = [{"type": "thinking", "thinking": "."}, {"type": "tool_use", "id": "1", "name": "bash", "input": {"a": 1}}]
 RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "a"}, {"type": "image"}]}
+FUNCTION = {"type": "function", "name": "bash", "parameters": SCHEMA}
+CUSTOM = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "."}}
+ITEMS = [
+    {"type": "reasoning", "summary": []},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "So."}]},
+    {"type": "function_call", "call_id": "1", "name": "bash", "arguments": '{"command": "ls"}'},
+    {"type": "custom_tool_call", "call_id": "2", "namespace": "files", "name": "patch", "input": "+a"},
+    {"type": "function_call_output", "call_id": "1", "output": "a"},
+    {"type": "custom_tool_call_output", "call_id": "2", "output": [{"type": "input_text", "text": "b"}]},
+]
 COMMON = {"model": "m", "max_tokens": 200, "stream": False}
 SOUND = {
     "/v1/chat/completions": COMMON
@@ -37,6 +47,8 @@ SOUND = {
     "/v1/messages": COMMON
     | {"tools": [{"name": "bash", "input_schema": SCHEMA}], "stop_sequences": ["x"], "system": "Hi."}
     | {"messages": [*ASK, {"role": "assistant", "content": BLOCKS}, {"role": "user", "content": [RESULT]}]},
+    "/v1/responses": {"model": "m", "max_output_tokens": 200, "stream": True, "instructions": "Hi."}
+    | {"tools": [FUNCTION, {"type": "namespace", "name": "files", "tools": [CUSTOM]}], "input": [*ASK, *ITEMS]},
 }
 ODD = [
     None,
@@ -72,7 +84,7 @@ ODD += [
 def places(value):
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
-        yield from places(value[key]) if len(str(value[key])) < 500 else ()
+        yield from places(value[key]) if len(str(value[key])) < 600 else ()
 
 
 def mutated(body, draw):
