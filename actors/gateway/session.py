@@ -15,7 +15,7 @@ from sandloop.actors.gateway.exchange import ChatRequest, ChatResponse, RefusedE
 from sandloop.actors.gateway.history import ReplyHistory, ResolvedHistory, StoredReply
 from sandloop.actors.records import Message, Outcome
 from sandloop.actors.tokens.generate import Generate, Reply
-from sandloop.actors.tokens.tool_calls import ToolCall, before_tool_calls, with_declared_types
+from sandloop.actors.tokens.tool_calls import ToolCall, with_declared_types
 
 UNTRAINED_MODEL = "untrained"
 _OF_THE_CHAT = r"(for |of )?(this|the|our) (conversation|chat|session|thread)\b"
@@ -285,7 +285,7 @@ def _tool_use(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> ToolUse:
 def _response(reply: Reply, tools: Sequence[Mapping[str, Any]]) -> ChatResponse:
     text = reply.text
     if reply.tool_calls:
-        text = before_tool_calls(text).strip()
+        text = reply.prose.strip()
     elif reply.reasoning:
         text = text.lstrip()
     return ChatResponse(

@@ -21,6 +21,7 @@ from sandloop.actors.envs.agent.replayable import ReplayAgentError
 from sandloop.actors.errors import EpisodeError, SandboxExpiredError, SandboxLostError, TooLongError
 from sandloop.actors.records import Blame, Emit, Message, Outcome
 from sandloop.actors.recovery.agent_calls import Call, FirstSeen, moved_outputs
+from sandloop.actors.recovery.agent_handles import Handles
 from sandloop.actors.recovery.agent_record import AgentRecord, Ending
 from sandloop.actors.recovery.log import EpisodeLog
 from sandloop.actors.recovery.replay import BACKGROUND
@@ -153,6 +154,7 @@ class _Play:
         """Turns that are no longer left, and not yet known to match."""
         self._endings_left = len(record.endings)
         self._first_seen = FirstSeen()
+        self._handles = Handles()
         self._differs = False
         self._settling = 0.0
         """How much longer to wait, in all, for what a replayed command has started in the background."""
@@ -179,7 +181,7 @@ class _Play:
             self._note_if_caught_up()
 
     async def __call__(self, messages: Sequence[Message], **options: Unpack[Options]) -> Reply:
-        seen = self._first_seen.restore(messages)
+        seen = self._first_seen.restore(messages, self._handles)
         call = self._recorded_call_for(seen, options)
         if call is None:
             call = await self._new_call(seen, options)
@@ -194,7 +196,7 @@ class _Play:
             answer = await self._record.answer(call)
         if isinstance(answer, TooLongError):
             raise answer
-        return answer
+        return self._handles.for_agent(answer)
 
     def _recorded_call_for(self, messages: Sequence[Message], options: Options) -> Call | None:
         """Calls are found by what they ask, since those that overlap may come in another order."""
@@ -210,6 +212,7 @@ class _Play:
         """Only the last digest is compared, since the episode goes on from those files."""
         is_last_digest = [left for left in self._turns_left() if left.digest is not None] == [call]
         self._left.remove(call)
+        self._handles.learn(sent, call.messages)
         if not self._differs:
             self._first_seen.learn(sent, call.messages)
         if not call.is_turn:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sandloop.actors.errors import TooLongError
 from sandloop.actors.records import Message
+from sandloop.actors.recovery.agent_handles import Handles, without_handles
 from sandloop.actors.recovery.replay import masked
 from sandloop.actors.tokens.generate import Options, Reply
 
@@ -15,6 +16,8 @@ _DAY = re.compile(r"\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun) [A-Z][a-z]{2} \d\d \d{4}\b
 _SAVED_OUTPUT = re.compile(
     r"(?<= )/[\w./-]{0,200}/(?:[0-9a-f-]{36}/tool-results/\w+\.txt|opencode/tool-output/tool_\w+)"
 )
+# Codex labels each output at random, estimates its length with the times in it, and has a random folder on PATH.
+_CODEX_NOISE = re.compile(r"\AChunk ID: \w+$|^Original token count: \d+$|/codex-arg0\w+", re.MULTILINE)
 
 
 @dataclass(eq=False)
@@ -56,6 +59,7 @@ def _is_same(first: Message, again: Message) -> bool:
 
 def _masked(message: Message) -> Message:
     text = _DAY.sub("DAY", _SAVED_OUTPUT.sub("SAVED", message["content"]))
+    text = _CODEX_NOISE.sub("NOISE", without_handles(text))
     # mini-swe-agent shows outputs as JSON, where the `n` of a line break would seem to be part of the next word.
     text = text.replace("\\n", "\\n ").replace("\\t", "\\t ")
     return {**message, "content": masked(text.encode(errors="surrogatepass"))}
@@ -82,10 +86,12 @@ class FirstSeen:
             if again != first:
                 self._originals[place] = first
 
-    def restore(self, sent: Sequence[Message]) -> list[Message]:
+    def restore(self, sent: Sequence[Message], handles: Handles | None = None) -> list[Message]:
+        """With `handles`, a message that is new names things as the model knows them."""
         if not self._originals:
             return list(sent)
-        return [self._originals.get(place, message) for place, message in zip(_places(sent), sent, strict=True)]
+        renamed = map(handles.for_model, sent) if handles else sent
+        return [self._originals.get(place, message) for place, message in zip(_places(sent), renamed, strict=True)]
 
 
 def _places(messages: Sequence[Message]) -> Iterator[int]:

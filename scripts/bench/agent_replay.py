@@ -38,6 +38,7 @@ class Case:
 
 # With the default, opencode spends most of its time collecting garbage.
 MEMORY = 4 << 30
+SHELL_TOOLS = {"claude-code": ("Bash", "command"), "codex": ("exec_command", "cmd")}
 SEEDS = {
     "calc.py": "def add(a, b):\n    return a - b\n",
     "test_calc.py": "from calc import add\n\n\ndef test_add():\n    assert add(1, 2) == 3\n",
@@ -79,7 +80,7 @@ PLANTED = {
     "a seed, in the last turn": Case(["ls", f"echo '# '{NOISE} >> calc.py"], "sampling", 2),
     "a file in the home": Case([f"mkdir -p ~/.config; echo {NOISE} > ~/.config/token"], "grading"),
     "work named like the agents' own": Case(
-        [f"for d in .claude .config/opencode .config/mini-swe-agent; do mkdir -p $d; echo {NOISE} > $d/f; done"],
+        [f"for d in .claude .codex .config/opencode .config/mini-swe-agent; do mkdir -p $d; echo {NOISE} > $d/f; done"],
         "sampling",
         1,
     ),
@@ -107,8 +108,8 @@ class DiesAtGrading(Bubblewrap):
 
 def script_for(agent: str, commands: list[str]) -> list[str]:
     def call(command: str) -> str:
-        tool = "Bash" if agent == "claude-code" else "bash"
-        return f"<tool_call>\n{json.dumps({'name': tool, 'arguments': {'command': command}})}\n</tool_call>"
+        tool, argument = SHELL_TOOLS.get(agent, ("bash", "command"))
+        return f"<tool_call>\n{json.dumps({'name': tool, 'arguments': {argument: command}})}\n</tool_call>"
 
     return [*map(call, commands), call(f"echo {SUBMIT_MARKER}") if agent == "mini-swe-agent" else "Done."]
 

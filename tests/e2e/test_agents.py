@@ -58,7 +58,7 @@ def test_each_real_agent_completes_a_training_step(request, tmp_path, smollm, se
     settings = {"model.name": request.getfixturevalue(model)}
     settings |= {"run.steps": 1, "eval.every": 0, "checkpoint.enabled": False, "sandbox.memory": "4GB"}
     settings |= {"tasks.path": write_task_folders(tmp_path / "tasks"), "env.slim_agent": True, "env.max_turns": 1}
-    settings |= {"grpo.prompts_per_step": 3, "grpo.samples_per_prompt": 2, "grpo.active_sampling": False}
+    settings |= {"grpo.prompts_per_step": len(PRESETS), "grpo.samples_per_prompt": 2, "grpo.active_sampling": False}
     # So small a model solves none of them, and equal rewards would give no gradient.
     settings |= {
         "env.reward": "tests.support.plugins:differs_by_text",

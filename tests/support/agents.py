@@ -28,6 +28,15 @@ def require(agent):
     return agent
 
 
+def shell_call(agent, command):
+    """The name and the arguments with which the agent's shell tool runs the command."""
+    if agent == "codex":
+        return "exec_command", {"cmd": command}
+    if agent == "claude-code":
+        return "Bash", {"command": command}
+    return "bash", {"command": command, "description": "A step"}
+
+
 def dying_at(rig, *turns):
     """The rig's sandbox is destroyed when each of these turns is first asked for, and that request gets no reply."""
     left = set(turns)

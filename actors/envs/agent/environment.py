@@ -61,7 +61,9 @@ class AgentEnvironment:
         self._task_kinds = {"terminal": TerminalTasks(terminal), "code": CodeTasks(settings, code, terminal.grader)}
         self.lowest_reward = code.lowest_reward
         self._preset = PRESETS[settings.agent] if settings.agent else None
-        self._copy = Installation.find(self._preset.program, settings.agent_path) if self._preset else None
+        self._copy: Installation | None = None
+        if self._preset:
+            self._copy = Installation.find(self._preset.program, settings.agent_path, self._preset.native_files)
         self.host_paths = self._copy.paths if self._copy else ()
         self._last_tools: set[str] = set()
         """Those after which this agent has shown that it ends by itself, such as a `finish`."""
@@ -146,7 +148,7 @@ class AgentEnvironment:
 
     def _stopped_short(self, session: Session, result: CommandResult) -> bool:
         """Whether it ended in a way that a call which never reached the gateway would explain."""
-        if session.failure or session.limit:
+        if session.failure or session.limit or self._gave_up_at_a_cut_reply(session, result):
             return False
         if result.exit_code or not session.last_reply:
             return True
@@ -154,6 +156,10 @@ class AgentEnvironment:
         return bool(uses) and not any(
             use.name in self._last_tools or SUBMIT_MARKER in str(use.arguments) for use in uses
         )
+
+    def _gave_up_at_a_cut_reply(self, session: Session, result: CommandResult) -> bool:
+        error = self._preset.cut_reply_error if self._preset else None
+        return bool(error and session.last_reply and session.last_reply.truncated and error in result.text)
 
     def _note_last_tool(self, session: Session, result: CommandResult) -> None:
         uses = session.last_reply.uses if session.last_reply else ()

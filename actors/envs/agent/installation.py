@@ -5,6 +5,7 @@ import os
 import shutil
 import tarfile
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -19,14 +20,17 @@ _UPLOADS_AT_ONCE = 16
 _UNPACK_TIMEOUT = 600.0
 _STAGE = ".sandloop-agent"
 
+NativeFiles = Callable[[Path], list[Path]]
+"""From what is on `PATH` to the native program that it starts, followed by what else that needs."""
+
 
 class Installation:
     """The files of one agent on this node. A worker's agent environment owns it, and packs it at most once."""
 
-    def __init__(self, executable: str) -> None:
-        """A native program stands alone. A Python script comes with its environment and its interpreter."""
+    def __init__(self, executable: str, companions: Sequence[str] = ()) -> None:
+        """A native program comes only with its `companions`. A Python script brings its environment and interpreter."""
         self.executable = os.path.realpath(executable)
-        self.paths: tuple[str, ...] = (self.executable,)
+        self.paths: tuple[str, ...] = (self.executable, *companions)
         self._venv: str | None = None
         with open(self.executable, "rb") as file:
             first_line = file.readline(4096)
@@ -45,11 +49,16 @@ class Installation:
         self._uploading = asyncio.Semaphore(_UPLOADS_AT_ONCE)
 
     @classmethod
-    def find(cls, program: str, chosen: str | None) -> "Installation | None":
+    def find(cls, program: str, chosen: str | None, native_files: NativeFiles | None = None) -> "Installation | None":
         found = shutil.which(os.path.expanduser(chosen or program))
         if chosen and not found:
             raise BadInputError(f"env.agent_path: {chosen} is not a program on this machine.")
-        return cls(found) if found else None
+        if not found:
+            return None
+        if not native_files:
+            return cls(found)
+        executable, *companions = map(str, native_files(Path(found).resolve()))
+        return cls(executable, companions)
 
     def _is_needed(self, entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
         """A virtual environment uses neither its interpreter's other packages nor Python's own tests."""

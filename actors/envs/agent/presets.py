@@ -1,9 +1,12 @@
 """How each known agent is started so that it calls the gateway and nothing else, and never asks a question."""
 
 import json
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sandloop.actors.envs.agent import codex_package
+from sandloop.actors.envs.agent.installation import NativeFiles
 from sandloop.actors.gateway.session import UNTRAINED_MODEL
 
 MODEL = "policy"
@@ -33,6 +36,10 @@ class Preset:
     """Takes `env.slim_agent`."""
     own_files: tuple[str, ...]
     """Where in the home it keeps its sessions, logs and settings, which differ in every run and are not its work."""
+    native_files: NativeFiles | None = None
+    """For a program on `PATH` that only starts another."""
+    cut_reply_error: str | None = None
+    """What it says as it gives up after a reply that was cut off, if it does."""
 
 
 def _opencode(slim: bool) -> Invocation:
@@ -81,10 +88,58 @@ def _mini_swe_agent(slim: bool) -> Invocation:
     return Invocation(f'-m openai/{MODEL} -t "$(cat)" -y --exit-immediately {settings}', variables)
 
 
+def _codex(slim: bool) -> Invocation:
+    settings: dict[str, object] = {
+        "model_provider": "sandloop",
+        "model_providers.sandloop.name": "sandloop",
+        "model_providers.sandloop.env_key": "OPENAI_API_KEY",
+        # The gateway's signs of life are comments, which Codex does not count.
+        "model_providers.sandloop.stream_idle_timeout_ms": _DAY_MS,
+        # In an outage it must give up, which leads to a replay. Waiting on would use up the policy's time.
+        "features.unbounded_connection_retries": False,
+        # A login shell would replace the task's PATH.
+        "allow_login_shell": False,
+        "features.shell_snapshot": False,
+        "tools.experimental_request_user_input.enabled": False,
+        # The rest would call its maker, or leave a process behind.
+        "web_search": "disabled",
+        "check_for_update_on_startup": False,
+        "analytics.enabled": False,
+        "feedback.enabled": False,
+        "features.plugins": False,
+        "features.apps": False,
+        "features.daemon_auto_start": False,
+    }
+    if slim:
+        settings |= {
+            "instructions": _PROMPT,
+            "include_permissions_instructions": False,
+            "include_environment_context": False,
+            "skills.bundled.enabled": False,
+            "features.goals": False,
+            "features.multi_agent": False,
+            "features.view_image": False,
+        }
+    # Its own sandbox is off, since it runs in ours. So is a settings file, which the policy could write.
+    words = ["exec", "--dangerously-bypass-approvals-and-sandbox", "--ignore-user-config", "--skip-git-repo-check"]
+    words += ["--model", MODEL]
+    for name, value in settings.items():
+        words += ["-c", f"{name}={json.dumps(value)}"]
+    return Invocation(f'{shlex.join(words)} -c "model_providers.sandloop.base_url=$OPENAI_BASE_URL" -', {})
+
+
 PRESETS = {
     "opencode": Preset("opencode", "npm install -g opencode-ai", _opencode, (".local/*/opencode", ".config/opencode")),
     "claude-code": Preset(
         "claude", "npm install -g @anthropic-ai/claude-code", _claude_code, (".claude", ".claude.json*")
     ),
     "mini-swe-agent": Preset("mini", "pipx install mini-swe-agent", _mini_swe_agent, (".config/mini-swe-agent",)),
+    "codex": Preset(
+        "codex",
+        "npm install -g @openai/codex",
+        _codex,
+        (".codex",),
+        native_files=codex_package.native_files,
+        cut_reply_error="Incomplete response returned, reason: max_output_tokens",
+    ),
 }

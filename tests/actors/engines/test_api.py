@@ -17,7 +17,7 @@ from sandloop.actors.worker.env_worker import Control, LogSoFar
 from sandloop.orchestrator.cluster.episode_logs import LogCopy
 from sandloop.orchestrator.tasks.loading import load_tasks
 from sandloop.orchestrator.tasks.settings import TaskSettings
-from tests.support.agents import dying_at, require, small_agent
+from tests.support.agents import dying_at, require, shell_call, small_agent
 from tests.support.code import block
 from tests.support.processes import eventually
 from tests.support.services.background import listening_socket
@@ -442,14 +442,13 @@ async def test_an_episode_that_loses_its_worker_pays_for_no_reply_twice(api, bub
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("agent", ["mini-swe-agent", "opencode", "claude-code"])
+@pytest.mark.parametrize("agent", ["mini-swe-agent", "opencode", "claude-code", "codex"])
 async def test_the_real_agents_work_with_a_teacher(api, bubblewrap, agent):
     def teacher(body):
-        shells = [tool["function"] for tool in body.get("tools", ()) if tool["function"]["name"].lower() == "bash"]
-        if not shells or (replies_in(body) and agent != "mini-swe-agent"):
+        if not body.get("tools") or (replies_in(body) and agent != "mini-swe-agent"):
             return says("It is written.")
         command = SUBMIT if replies_in(body) else "echo 42 > answer"
-        return says(None, (shells[0]["name"], {"command": command, "description": "Do it."}), reasoning="So.")
+        return says(None, shell_call(agent, command), reasoning="So.")
 
     api.teacher = teacher
     options = {"kind": "agent", "env": {"agent": require(agent)}}

@@ -1,7 +1,9 @@
 """Agents that own their loop, in real sandboxes."""
 
 import asyncio
+import shlex
 import socket
+import sys
 from dataclasses import replace
 
 import pytest
@@ -11,7 +13,7 @@ from sandloop.actors.errors import BadInputError, EngineLostError
 from sandloop.actors.records import Assignment, Outcome
 from sandloop.orchestrator.tasks.loading import load_tasks
 from sandloop.orchestrator.tasks.settings import TaskSettings
-from tests.support.agents import dying_at, require, small_agent
+from tests.support.agents import dying_at, examples, require, shell_call, small_agent
 from tests.support.episodes import Rig
 from tests.support.gateway import Tap, call, vocabulary_with
 from tests.support.processes import eventually, running, unique_sleep
@@ -41,8 +43,8 @@ def rig(*script, template=None, backend="bubblewrap", sandbox=(), rollout=(), **
 @pytest.mark.parametrize("agent", PRESETS)
 async def test_a_real_agent_outlives_its_sandbox_in_one_segment_of_exactly_the_sampled_tokens(agent, slim):
     def step(thought, command):
-        name, more = ("Bash", {}) if agent == "claude-code" else ("bash", {"description": "A step"})
-        return f"<think>\n{thought}\n</think>\n\nNext step.\n{call(name, command=command, **more)}"
+        name, arguments = shell_call(agent, command)
+        return f"<think>\n{thought}\n</think>\n\nNext step.\n{call(name, **arguments)}"
 
     last = step("Done.", SUBMIT) if agent == "mini-swe-agent" else "<think>\nDone.\n</think>\n\nIt is written."
     # Two of the agents save so long an output under a random name.
@@ -56,6 +58,14 @@ async def test_a_real_agent_outlives_its_sandbox_in_one_segment_of_exactly_the_s
     assert len(made.tap.requests) == 3 and "a secret w" in str(episode.segments[0].messages)
     made.tap.assert_exact(episode.segments)
     print(f"{agent}'s first prompt has {len(made.tap.requests[0].prompt_ids)} tokens, a byte each")
+
+
+async def test_the_manuals_agent_for_the_responses_api_works():
+    command = f"python3 -c {shlex.quote(examples('python')['responses_agent.py'])}"
+    made = rig(call(input="echo 42 | tee answer"), "Done.", command=command, sandbox={"python": sys.prefix})
+    episode = await made.run(terminal_task())
+    assert (episode.reward, len(episode.segments), episode.segments[0].messages[2]["content"]) == (1, 1, "42\n")
+    made.tap.assert_exact(episode.segments)
 
 
 async def test_without_a_network_it_reaches_the_gateway_and_not_this_machine():
