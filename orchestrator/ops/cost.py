@@ -11,6 +11,7 @@ from pydantic import Field
 from sandloop.actors.records import Event
 from sandloop.actors.sandboxes.prices import LIST_PRICES, SPOT_SHARE, list_price
 from sandloop.actors.settings import Settings
+from sandloop.orchestrator.ops.clients import Owners
 from sandloop.orchestrator.store.saved_run import ATTEMPT_OVER, Handlers, RunHistory, SavedRun, State
 from sandloop.orchestrator.telemetry.figures import counted
 from sandloop.orchestrator.telemetry.spending import SandboxLife, Spending
@@ -50,6 +51,15 @@ class Amount:
     usd: float = 0.0
 
 
+@dataclass
+class ClientCost:
+    """What the sandboxes of one client of a service cost."""
+
+    sandboxes: int = 0
+    sandbox_hours: float = 0.0
+    usd: float = 0.0
+
+
 @dataclass(frozen=True)
 class Cost:
     """What a run's sandboxes cost, over all its attempts. These are the fields of `sandloop cost --json`."""
@@ -75,6 +85,8 @@ class Cost:
     price_is_a_guess: bool
     warnings: list[str]
     unreadable_lines: int
+    clients: dict[str, ClientCost]
+    """Of a service, the dearest first. They add up to the whole."""
 
 
 def janitor_advice(run: SavedRun) -> str:
@@ -88,12 +100,18 @@ class CostReader:
     """Adds up a `Cost` from the events that `SavedRun.scan` gives to its `handlers`. It serves one scan."""
 
     def __init__(
-        self, run: SavedRun, pricing: Pricing, on_end: Callable[[SandboxLife, float], None] | None = None
+        self,
+        run: SavedRun,
+        pricing: Pricing,
+        owners: Owners,
+        on_end: Callable[[SandboxLife, float], None] | None = None,
     ) -> None:
-        """`on_end` gets each sandbox's life, and its price an hour."""
+        """`owners` takes part in the same scan. `on_end` gets each sandbox's life, and its price an hour."""
         self._run = run
         self._pricing = pricing
+        self._owners = owners
         self._on_end = on_end
+        self._clients: defaultdict[str, ClientCost] = defaultdict(ClientCost)
         self._spending = Spending(run.setting("sandbox.lease"), on_end=self._add)
         self._prices: dict[tuple[Any, ...], Price] = {}
         self._parts: defaultdict[str, Amount] = defaultdict(Amount)
@@ -160,6 +178,12 @@ class CostReader:
             self._leaked += 1
         self._sandboxes += 1
         self._starting += life.created["seconds"]
+        if self._owners.is_service:
+            own = self._clients[self._owners.of_episode(life.created.get("episode_id")).client]
+            hours = (max(life.ended, life.released) - life.began) / 3600
+            own.sandboxes += 1
+            own.sandbox_hours += hours
+            own.usd += hours * rate
         if self._on_end:
             self._on_end(life, rate)
 
@@ -184,7 +208,8 @@ class CostReader:
             usd = flat * history.seconds / 3600
             bases = [f"${flat:g} for each hour of the run, as given"]
             guess = False
-            for one in parts.values():
+            shares: list[Amount | ClientCost] = [*parts.values(), *self._clients.values()]
+            for one in shares:
                 one.usd = usd * one.sandbox_hours / hours if hours else 0.0
         return Cost(
             run_dir=str(self._run.path),
@@ -204,6 +229,7 @@ class CostReader:
             price_is_a_guess=guess,
             warnings=self._warnings(history, guess, len(unswept)),
             unreadable_lines=history.unreadable_lines,
+            clients=dict(sorted(self._clients.items(), key=lambda item: (-item[1].usd, -item[1].sandbox_hours))),
         )
 
     def _warnings(self, history: RunHistory, price_is_a_guess: bool, unswept: int) -> list[str]:
@@ -228,5 +254,6 @@ class CostReader:
 
 
 def cost(run: SavedRun, pricing: Pricing) -> Cost:
-    reader = CostReader(run, pricing)
-    return reader.result(run.scan(reader.handlers))
+    owners = Owners(run)
+    reader = CostReader(run, pricing, owners)
+    return reader.result(run.scan(owners.handlers, reader.handlers))

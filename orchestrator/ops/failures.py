@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from sandloop.actors.records import Blame, Event, Outcome
 from sandloop.actors.sandboxes.catalog import entry_for
+from sandloop.orchestrator.ops.clients import Owners
 from sandloop.orchestrator.store.saved_run import ATTEMPT_OVER, Handlers, RunHistory, SavedRun, State
 
 FATAL = "fatal"
@@ -30,6 +31,7 @@ _OTHER_EVENTS = (
     "ray_lost",
     "checkpoint_skipped",
     "stalled",
+    "client_server_failed",
 )
 _OF_TASKS = ("task_set_aside", "batch_skipped")
 _EVENTS = dict.fromkeys((*_OF_HOSTS, *_OTHER_EVENTS), INFRASTRUCTURE) | dict.fromkeys(_OF_TASKS, TASK)
@@ -64,6 +66,18 @@ class Culprit:
     last_command: str | None
 
 
+@dataclass
+class ClientFailures:
+    """What went wrong for one client of a service. The counts of episodes are as in `Failures`."""
+
+    episodes: int = 0
+    cancelled: int = 0
+    excluded: int = 0
+    failed_rollouts: int = 0
+    kinds: dict[str, int] = field(default_factory=dict)
+    """Of the failures that belong to one of its episodes or rollouts, or to its server."""
+
+
 @dataclass(frozen=True)
 class Failures:
     """What went wrong in a run, over all its attempts. `sandloop failures --json` has one for each run."""
@@ -91,6 +105,8 @@ class Failures:
     unreadable_lines: int
     set_aside: dict[str, str]
     """Why each of these tasks was set aside, and not taken back."""
+    clients: dict[str, ClientFailures]
+    """Of a service, by name."""
 
 
 def _wilson_lower_bound(failed: int, of: int) -> float:
@@ -124,9 +140,11 @@ class _Ranking:
 class FailureReader:
     """Counts `Failures` from the events that `SavedRun.scan` gives to its `handlers`. It serves one scan."""
 
-    def __init__(self, run: SavedRun, on_failure: Callable[[str, float], None] | None = None) -> None:
-        """`on_failure` gets each one's kind and time."""
+    def __init__(self, run: SavedRun, owners: Owners, on_failure: Callable[[str, float], None] | None = None) -> None:
+        """`owners` takes part in the same scan. `on_failure` gets each one's kind and time."""
         self._run = run
+        self._owners = owners
+        self._clients: defaultdict[str, ClientFailures] = defaultdict(ClientFailures)
         self._on_failure = on_failure
         self._kinds: dict[str, defaultdict[str, Kind]] = {name: defaultdict(Kind) for name in CLASSES}
         self._outcomes: defaultdict[str, int] = defaultdict(int)
@@ -155,6 +173,7 @@ class FailureReader:
             "sandbox_destroyed": self._destroyed,
             "episode_ended": self._ended,
             "task_taken_back": self._taken_back,
+            "rollout_ended": self._rollout_ended,
             ATTEMPT_OVER: self._over,
         }
 
@@ -162,11 +181,26 @@ class FailureReader:
         kind = self._kinds[group][name]
         kind.count += 1
         kind.example = _short(message)
+        own = self._of_client(event)
+        own.kinds[name] = own.kinds.get(name, 0) + 1
         if self._on_failure:
             self._on_failure(name, event["time"])
 
+    def _of_client(self, event: Event) -> ClientFailures:
+        """An event that concerns no client gets a record that is not kept."""
+        if not self._owners.is_service or not (event.get("client") or event.get("episode_id")):
+            return ClientFailures()
+        return self._clients[str(event.get("client") or self._owners.of_episode(event["episode_id"]).client)]
+
+    def _rollout_ended(self, event: Event) -> None:
+        if event["status"] == "failed":
+            self._of_client(event).failed_rollouts += 1
+            self._count(INFRASTRUCTURE, "rollout_failed", event, event.get("detail"))
+
     def _over(self, event: Event) -> None:
-        if event["state"] is not State.FINISHED:
+        # A signal is how a service is meant to end.
+        is_stopped_service = self._owners.is_service and event["state"] is State.INTERRUPTED
+        if event["state"] is not State.FINISHED and not is_stopped_service:
             self._count(FATAL, f"run_{event['state']}", event, event["error"])
         # The next attempt uses the same ids for its episodes, and the same names for its workers.
         self._place_failed_creates()
@@ -230,14 +264,18 @@ class FailureReader:
         task = event["task_id"]
         image = event.get("image") or _DEFAULT_IMAGE
         self._outcomes[outcome] += 1
+        own = self._of_client(event)
         if outcome == "cancelled":
+            own.cancelled += 1
             return
+        own.episodes += 1
         self._tasks.tries[task] += 1
         self._images.tries[image] += 1
         recovered = event.get("recoveries")
         restarted = event.get("restarts")
         if event["reward"] is None:
             self._excluded += 1
+            own.excluded += 1
         elif restarted:
             self._restarted += 1
         elif recovered:
@@ -297,9 +335,11 @@ class FailureReader:
             hosts_are_workers=any(entry.makes_sandboxes and not entry.local for entry in entries),
             unreadable_lines=history.unreadable_lines,
             set_aside=self._set_aside,
+            clients=dict(sorted(self._clients.items())),
         )
 
 
 def failures(run: SavedRun) -> Failures:
-    reader = FailureReader(run)
-    return reader.result(run.scan(reader.handlers))
+    owners = Owners(run)
+    reader = FailureReader(run, owners)
+    return reader.result(run.scan(owners.handlers, reader.handlers))

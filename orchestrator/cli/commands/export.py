@@ -39,7 +39,13 @@ def _choice_of(arguments: Namespace) -> Choice:
             raise BadInputError(f"{flag}: should be a number.")
     steps = None if arguments.step is None else _steps_in(arguments.step)
     return Choice(
-        arguments.source, arguments.min_reward, arguments.max_reward, arguments.task, steps, arguments.outcome
+        arguments.source,
+        arguments.min_reward,
+        arguments.max_reward,
+        arguments.task,
+        steps,
+        arguments.outcome,
+        arguments.client,
     )
 
 

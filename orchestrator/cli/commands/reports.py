@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -18,8 +19,11 @@ from sandloop.orchestrator.ops.dashboard import SECTIONS, save_dashboard
 from sandloop.orchestrator.ops.failures import CLASSES, FATAL, HOSTS_ARE_WORKERS, Culprit, Failures
 from sandloop.orchestrator.ops.failures import failures as read_failures
 from sandloop.orchestrator.store.saved_run import SavedRun
-from sandloop.orchestrator.telemetry.figures import counted, dollars, duration, hours, share
+from sandloop.orchestrator.telemetry.figures import counted, dollars, duration, hours, share, two_places
 from sandloop.orchestrator.telemetry.progress import printable
+
+if TYPE_CHECKING:
+    from sandloop.orchestrator.ops.report.served import ClientSummary
 
 log = logging.getLogger("sandloop")
 
@@ -30,6 +34,7 @@ _PRICE_FLAGS = {
     "cluster_usd_per_hour": "--cluster-usd-per-hour",
 }
 _MAX_CULPRITS = 5
+_MAX_CLIENTS = 20
 
 
 def cost(arguments: Namespace, overrides: Overrides) -> Result:
@@ -56,7 +61,9 @@ def report(arguments: Namespace, overrides: Overrides) -> Result:
         return _comparison(arguments, overrides)
     run = SavedRun(arguments.runs[0])
     pricing = _pricing_of(arguments, overrides)
-    choice = Choice(arguments.step, arguments.task, arguments.outcome, arguments.episode, arguments.tokenizer)
+    choice = Choice(
+        arguments.step, arguments.task, arguments.outcome, arguments.episode, arguments.tokenizer, arguments.client
+    )
     output = _output(arguments, run.path / ("selection.html" if choice.filters else "report.html"))
     written = write_report(run, output, pricing, choice, Limits())
     verdict = written.verdict
@@ -66,6 +73,7 @@ def report(arguments: Namespace, overrides: Overrides) -> Result:
         verdict.evidence,
         *(f"- {finding.what} {finding.remedy}" for finding in verdict.findings),
         *([f"Tasks: {tasks}."] if tasks else []),
+        *_clients_table(written.clients),
         *map(printable, in_words(written.branch, written.changes)),
         *written.notes,
         f"Report: {written.path}",
@@ -73,12 +81,26 @@ def report(arguments: Namespace, overrides: Overrides) -> Result:
     return Result(asdict(written), "\n".join(lines))
 
 
+def _clients_table(clients: Sequence["ClientSummary"]) -> list[str]:
+    rows = [["client", "rollouts", "episodes", "excluded", "mean reward", "dollars", "model"]]
+    for one in clients[:_MAX_CLIENTS]:
+        counts = [f"{count:,}" for count in (sum(one.rollouts.values()), one.episodes, one.excluded)]
+        rows.append([one.name, *counts, two_places(one.mean_reward), dollars(one.usd), one.model])
+    return [*_of_clients(rows, "<>>>>><", len(clients)), ""] if clients else []
+
+
+def _of_clients(rows: list[list[str]], alignment: str, count: int) -> list[str]:
+    """The table, which has a heading and at most `_MAX_CLIENTS` of `count` clients."""
+    more = [f"And {counted(count - _MAX_CLIENTS, 'more client')}: see --json."] if count > _MAX_CLIENTS else []
+    return ["", *table(rows, alignment), *more] if count else []
+
+
 def _comparison(arguments: Namespace, overrides: Overrides) -> Result:
     from sandloop.orchestrator.cli.comparison_text import comparison_text
     from sandloop.orchestrator.ops.report.comparison import compare, read_runs
     from sandloop.orchestrator.ops.report.comparison_page import write_comparison
 
-    for flag in ("step", "task", "outcome", "episode", "tokenizer"):
+    for flag in ("step", "task", "outcome", "episode", "tokenizer", "client"):
         if getattr(arguments, flag) is not None:
             raise BadInputError(f"--{flag}: a comparison shows no episodes. Name just one run.")
     output = _output(arguments, SavedRun(arguments.runs[0]).path / "comparison.html")
@@ -138,11 +160,16 @@ def _cost_text(found: Cost) -> str:
             rows.append([name, hours(part.sandbox_hours), of_all, dollars(part.usd), PARTS[name]])
     remark = "a guess" if found.price_is_a_guess else ""
     rows.append(["total", hours(found.sandbox_hours), "", dollars(found.usd), remark])
+    clients = [["client", "sandboxes", "sandbox-hours", "share", "dollars"]]
+    for name, own in list(found.clients.items())[:_MAX_CLIENTS]:
+        of_all = share(own.sandbox_hours, found.sandbox_hours)
+        clients.append([name, f"{own.sandboxes:,}", hours(own.sandbox_hours), of_all, dollars(own.usd)])
     lines = [
         f"{found.run_dir} ({_state_of(found)}): {counted(found.sandboxes, 'sandbox')} in "
         f"{duration(found.run_hours * 3600)}.",
         "",
         *table(rows, "<>>><"),
+        *_of_clients(clients, "<>>>>", len(found.clients)),
         "",
         *listed([f"{price}." for price in found.prices]),
         *_note_on_unreadable_lines(found),
@@ -200,6 +227,7 @@ def _failure_details(run: Failures, of_run: str) -> list[str]:
         lines += [f"  {name}: {kind.example}" for name, kind in kinds.items() if kind.example]
     if lines:
         lines = ["", f"Last messages{of_run}", *lines]
+    lines += _failures_by_client(run, of_run)
     if run.set_aside:
         lines += ["", f"Tasks set aside{of_run}", *listed([f"  {task}: {why}" for task, why in run.set_aside.items()])]
     lines += _culprits_table(f"Worst tasks{of_run}", "episodes", run.worst_tasks)
@@ -208,6 +236,15 @@ def _failure_details(run: Failures, of_run: str) -> list[str]:
     if run.worst_hosts and run.hosts_are_workers:
         lines.append(HOSTS_ARE_WORKERS)
     return lines + _note_on_unreadable_lines(run)
+
+
+def _failures_by_client(run: Failures, of_run: str) -> list[str]:
+    """Those with the most failures come first."""
+    rows = [[f"Clients{of_run}", "episodes", "excluded", "cancelled", "failed rollouts", "mostly"]]
+    for name, own in sorted(run.clients.items(), key=lambda item: -sum(item[1].kinds.values()))[:_MAX_CLIENTS]:
+        counts = [f"{count:,}" for count in (own.episodes, own.excluded, own.cancelled, own.failed_rollouts)]
+        rows.append([f"  {name}", *counts, max(own.kinds, key=own.kinds.__getitem__, default="")])
+    return _of_clients(rows, "<>>>><", len(run.clients))
 
 
 def _culprits_table(title: str, unit: str, culprits: list[Culprit]) -> list[str]:

@@ -14,6 +14,7 @@ import pyarrow.parquet
 
 from sandloop.actors.errors import BadInputError
 from sandloop.actors.records import Outcome
+from sandloop.orchestrator.ops.clients import Owner, Owners
 from sandloop.orchestrator.store.episodes import FILE_STEM
 from sandloop.orchestrator.store.saved_run import SavedRun
 from sandloop.orchestrator.store.task_list import read_task_list
@@ -41,11 +42,15 @@ class Choice:
     steps: range | None = None
     outcomes: Sequence[str] = ()
     """An excluded or a tampered episode is chosen only if its outcome is named here."""
+    clients: Sequence[str] = ()
+    """Of a service."""
 
-    def why_not(self, row: Row) -> str | None:
+    def why_not(self, row: Row, owner: Owner) -> str | None:
         """In words that follow a count. None if it is chosen."""
         reward = row["reward"]
         task_id = row["task_id"]
+        if self.clients and owner.client not in self.clients:
+            return "of other clients"
         if self.tasks and not any(task_id == one or fnmatchcase(task_id, one) for one in self.tasks):
             return "of other tasks"
         if self.outcomes and row["outcome"] not in self.outcomes:
@@ -67,8 +72,10 @@ class Chosen:
 
     run: SavedRun
     source: Source
-    step: int
+    step: int | None
+    """None in a service, which has a client instead."""
     rows: list[Row]
+    owner: Owner
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,9 @@ def _rows_of(path: Path) -> Iterator[Row]:
 def chosen_episodes(run: SavedRun, choice: Choice, left_out: Counter[str]) -> Iterator[Chosen]:
     """In the order of their steps. It counts the others in `left_out`, by the reason."""
     files = _files_of(run)
+    owners = Owners.of(run)
+    if owners.is_service and choice.steps is not None:
+        raise BadInputError(f"--step: {run.path} is a service's folder, which has no steps. Choose with --client.")
     # Before its first step, a training has stored only the episodes of its held-out tasks.
     is_a_training = any(file.source == "training" for file in files) or read_task_list(run.path) is not None
     source = choice.source or ("training" if is_a_training else "evaluation")
@@ -131,11 +141,12 @@ def chosen_episodes(run: SavedRun, choice: Choice, left_out: Counter[str]) -> It
         else:
             for _, own_rows in groupby(_rows_of(file.path), lambda row: row["episode_id"]):
                 rows = list(own_rows)
-                why_not = choice.why_not(rows[0])
+                owner = owners.of_episode(rows[0]["episode_id"])
+                why_not = choice.why_not(rows[0], owner)
                 if why_not:
                     left_out[why_not] += 1
                 else:
-                    yield Chosen(run, file.source, file.step, rows)
+                    yield Chosen(run, file.source, None if owners.is_service else file.step, rows, owner)
 
 
 def _count_of(file: _File) -> int:

@@ -112,8 +112,8 @@ class _Episode:
 
 def _episodes(runs: Sequence[SavedRun], choice: Choice, exported: Exported) -> Iterator[_Episode]:
     for run in runs:
-        model = run.setting("model.name")
         for chosen in chosen_episodes(run, choice, exported.left_out):
+            model = chosen.owner.model
             conversations = conversations_of(chosen)
             exported.episodes += 1
             exported.by_model[model] += 1
@@ -121,6 +121,8 @@ def _episodes(runs: Sequence[SavedRun], choice: Choice, exported: Exported) -> I
             exported.malformed += sum(one.malformed for one in conversations)
             exported.without_tools += sum(one.lacks_tools for one in conversations)
             facts = {"run": str(run.path), "model": model, "source": chosen.source, "step": chosen.step}
+            if chosen.step is None:
+                facts["client"] = chosen.owner.client
             facts |= {name: chosen.rows[0][name] for name in ("episode_id", "task_id", "outcome", "reward")}
             yield _Episode(chosen, conversations, facts)
 
@@ -140,7 +142,7 @@ def _chat_rows(episodes: Iterator[_Episode]) -> Iterator[dict[str, Any]]:
 def _shapes_in(row: dict[str, Any]) -> set[object]:
     """All by which the type of one of its columns can differ from another row's."""
     of_messages = {(*message, type(message["content"])) for message in row["messages"]}
-    return {*of_messages, hash(json.dumps(row["tools"])), type(row["reward"])}
+    return {*of_messages, hash(json.dumps(row["tools"])), type(row["reward"]), type(row["step"])}
 
 
 def _write_chat(path: Path, episodes: Iterator[_Episode]) -> None:

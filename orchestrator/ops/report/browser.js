@@ -1,6 +1,8 @@
 // The list of episodes, and the transcript of the chosen one.
 
 const PAGE = 20;
+// A service has clients where a run has steps.
+const FIRST_COLUMN = DATA.columns.includes("client") ? "client" : "step";
 
 function commandFor(episode) {
   const id = /^[\w.-]+$/.test(episode.episode_id) ? episode.episode_id : `'${episode.episode_id.replaceAll("'", "'\\''")}'`;
@@ -39,7 +41,8 @@ function drawSegment(segment, index, episode) {
     const heading = `${which}${figure(segment.messages.length)} messages. The engine gave no tokens`;
     return html("div", {}, html("h4", {}, heading), segment.messages.map(drawMessage));
   }
-  const counts = `${figure(sampled)} of ${figure(segment.tokens)} tokens were ${trained ? "trained" : "sampled, and none trained"}`;
+  const use = { trained: "trained", served: "sampled" }[episode.fate] ?? "sampled, and none trained";
+  const counts = `${figure(sampled)} of ${figure(segment.tokens)} tokens were ${use}`;
   const mask = svg(
     "svg",
     { class: "mask", viewBox: `0 0 ${segment.tokens} 1`, preserveAspectRatio: "none", role: "img", "aria-label": counts },
@@ -56,7 +59,7 @@ function drawSegment(segment, index, episode) {
 function drawEpisode(episode) {
   const transcript = episode.transcript;
   const facts = [
-    `step ${episode.step}`,
+    `${FIRST_COLUMN} ${episode[FIRST_COLUMN]}`,
     episode.reward === null ? "no reward" : `reward ${figure(episode.reward)}`,
     episode.advantage !== null && `advantage ${figure(episode.advantage)}`,
     episode.outcome,
@@ -84,10 +87,10 @@ function drawEpisode(episode) {
 }
 
 /** A task's whole id finds only that task, though it may be the start of others. */
-function matches(episode, { step, task, low, high, outcome, fate, readable }, isWholeId) {
+function matches(episode, { [FIRST_COLUMN]: first, task, low, high, outcome, fate, readable }, isWholeId) {
   const sought = task.value.trim().toLowerCase();
   return (
-    (!step.value || episode.step === Number(step.value)) &&
+    (!first.value || String(episode[FIRST_COLUMN]) === first.value) &&
     (isWholeId ? episode.task_id === task.value : episode.task_id.toLowerCase().includes(sought) || episode.episode_id === sought) &&
     (!low.value || (episode.reward !== null && episode.reward >= Number(low.value))) &&
     (!high.value || (episode.reward !== null && episode.reward <= Number(high.value))) &&
@@ -117,7 +120,7 @@ function startBrowser(form) {
     const row = html(
       "tr",
       { tabindex: 0, class: episode.transcript ? "" : "quiet" },
-      [cell("number", episode.step), cell("name", visible(episode.task_id))],
+      [cell(FIRST_COLUMN === "step" ? "number" : "", episode[FIRST_COLUMN]), cell("name", visible(episode.task_id))],
       [cell("number", figure(episode.reward)), cell("number", figure(episode.advantage))],
       [cell("", episode.outcome), cell("", episode.fate)],
     );
@@ -150,7 +153,7 @@ function startBrowser(form) {
     filter();
   }
 
-  for (const name of ["step", "outcome", "fate"]) {
+  for (const name of [FIRST_COLUMN, "outcome", "fate"]) {
     const values = [...new Set(episodes.map((episode) => episode[name]))];
     show(form.elements[name], html("option", { value: "" }, "any"), values.map((value) => html("option", {}, value)));
   }
@@ -163,7 +166,9 @@ function startBrowser(form) {
   for (const button of document.querySelectorAll("[data-sort]")) button.addEventListener("click", () => sortBy(button));
   // The latest trained episodes come first.
   episodes.sort((a, b) => (b.fate === "trained") - (a.fate === "trained"));
-  sortBy(document.querySelector("[data-sort=step]"));
+  if (FIRST_COLUMN === "step") return sortBy(document.querySelector("[data-sort=step]"));
+  episodes.reverse();
+  filter();
 }
 
 if (DATA.episodes.length) startBrowser(document.getElementById("filters"));

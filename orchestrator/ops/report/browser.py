@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sandloop.actors.errors import BadInputError
+from sandloop.orchestrator.ops.clients import Owners
 from sandloop.orchestrator.ops.report.transcripts import Transcripts
 from sandloop.orchestrator.store.episode_files import storable
 from sandloop.orchestrator.store.episodes import FILE_STEM
@@ -51,10 +52,12 @@ class Choice:
     outcome: str | None = None
     episode: str | None = None
     tokenizer: str | None = None
+    client: str | None = None
 
     @property
     def filters(self) -> dict[str, int | str]:
         given = {"step": self.step, "task": self.task, "outcome": self.outcome, "episode": self.episode}
+        given["client"] = self.client
         return {flag: value for flag, value in given.items() if value is not None}
 
     @property
@@ -96,7 +99,7 @@ def _tokens(columns: list[Any]) -> int:
     return sum(column.total_uncompressed_size for column in of_messages) // _BYTES_A_TOKEN
 
 
-def _indexed(path: Path, kind: str, step: int, choice: Choice) -> _File:
+def _indexed(path: Path, kind: str, step: int, choice: Choice, owners: Owners) -> _File:
     with pq.ParquetFile(path) as file:
         groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
         tokens = _tokens([group.column(number) for group in groups for number in range(group.num_columns)])
@@ -106,6 +109,9 @@ def _indexed(path: Path, kind: str, step: int, choice: Choice) -> _File:
     for column, value in storable(wanted).items():
         if value is not None:
             index = index.filter(pc.equal(index[column], value))
+    if choice.client is not None:
+        is_own = [owners.of_group(group).client == choice.client for group in index["group_id"].to_pylist()]
+        index = index.filter(pa.array(is_own, pa.bool_()))
     return _File(path, kind, step, tokens, rows, index.select(_LISTED))
 
 
@@ -122,7 +128,7 @@ def _order(outcomes: list[str], groups: list[str]) -> list[int]:
 def _spread(files: list[_File], limits: Limits) -> list[_File]:
     """As many as may be read: of each kind the last, the first, and then each that is furthest from those taken."""
     ranked = []
-    for kind in ("step", "untrained", "eval"):
+    for kind in ("step", "untrained", "eval", "served"):
         own = [file for file in files if file.kind == kind]
         steps = np.array([file.step for file in own], float)
         distance = np.full(len(own), np.inf)
@@ -153,7 +159,7 @@ def _add_transcripts(file: _File, rows: list[dict[str, Any]], transcripts: Trans
     return size
 
 
-def _files(run: SavedRun, choice: Choice, browser: Browser) -> list[_File]:
+def _files(run: SavedRun, choice: Choice, owners: Owners, browser: Browser) -> list[_File]:
     files = []
     for path in sorted(run.path.glob("episodes/*.parquet")):
         named = FILE_STEM.fullmatch(path.stem)
@@ -163,7 +169,7 @@ def _files(run: SavedRun, choice: Choice, browser: Browser) -> list[_File]:
         step = int(named[2])
         if choice.step in (None, step):
             try:
-                files.append(_indexed(path, kind, step, choice))
+                files.append(_indexed(path, kind, step, choice, owners))
             except (OSError, KeyError, pa.ArrowException):
                 browser.unreadable_files.append(path.name)
     return [file for file in files if len(file.index)]
@@ -180,16 +186,20 @@ def _listed_rows(files: list[_File], room: int) -> dict[Path, list[dict[str, Any
     return listed
 
 
-def browse(run: SavedRun, choice: Choice, limits: Limits) -> Browser:
+def browse(run: SavedRun, choice: Choice, limits: Limits, owners: Owners) -> Browser:
+    if choice.client is not None:
+        owners.refuse_unknown(choice.client, run)
+    if choice.step is not None and owners.is_service:
+        raise BadInputError(f"--step: {run.path} is a service's folder, which has no steps. Choose with --client.")
     browser = Browser()
-    files = _files(run, choice, browser)
+    files = _files(run, choice, owners, browser)
     if not files and choice.filters:
         raise BadInputError(f"{choice.flags}: {run.path} has no such episode.")
     browser.stored = sum(len(file.index) for file in files)
     listed = _listed_rows(files, limits.listed)
     read = _spread(files, limits)
     room = limits.text_bytes
-    transcripts = Transcripts(run, choice.tokenizer, math.inf if choice.episode else limits.tokens_shown)
+    transcripts = Transcripts(run, owners, choice.tokenizer, math.inf if choice.episode else limits.tokens_shown)
     # The smallest first, as in `_listed_rows`.
     for number, file in enumerate(sorted(read, key=lambda file: file.tokens)):
         try:
@@ -200,6 +210,7 @@ def browse(run: SavedRun, choice: Choice, limits: Limits) -> Browser:
     rows = (row for own in listed.values() for row in own)
     browser.rows = sorted(rows, key=lambda row: (row["step"], _natural(row["episode_id"])))
     for row in browser.rows:
+        row["client"] = owners.of_group(row["group_id"]).client
         for name in ("reward", "advantage"):
             if not math.isfinite(row[name] or 0):
                 row[name] = None  # JSON has no NaN.

@@ -20,6 +20,7 @@ _COARSE_SPANS = 30
 _MAX_STEPS = 1000
 _MAX_BARS = 100
 _MAX_KINDS = 5
+_MAX_CLIENTS = 6
 _MAX_PARTS = 24
 _PART = re.compile(r"(?P<kind>env|eval)(?:/(?P<environment>[^/]+))??/reward/(?P<part>.+)", re.DOTALL)
 HELD_OUT = "eval/scores"
@@ -183,6 +184,26 @@ def _reward(run: SavedRun, rows: Rows, timeline: Timeline, clock: Clock) -> Char
     return Chart("Reward", "step", series, note=NO_MEASURE_OF_PROGRESS)
 
 
+def _by_client(facts: Facts, clock: Clock) -> list[Chart]:
+    """Each client keeps its colour. Their models differ, so a mean of all their rewards would say nothing."""
+    rewards = []
+    episodes = []
+    waits = []
+    for colour, client in enumerate(facts.clients[:_MAX_CLIENTS]):
+        record = facts.served.records[client.name]
+        ended, waited = record.slot_waits.columns
+        means = clock.means(*record.rewards.columns)
+        rewards.append(Series(client.name, _points(clock.middles, means), "joined", colour))
+        episodes.append(Series(client.name, _points(clock.middles, clock.sums(ended)), "bars", colour))
+        waits.append(Series(client.name, _points(clock.middles, clock.means(ended, waited)), "joined", colour))
+    note = f"Only the {_MAX_CLIENTS} clients with the most episodes." if len(facts.clients) > _MAX_CLIENTS else ""
+    return [
+        Chart("Reward by client", "time", rewards, resumes=clock.resumes, note=note),
+        Chart("Episodes by client", "time", episodes, resumes=clock.resumes, note=note),
+        Chart("Mean wait for a slot, by client", "time", waits, "s", clock.resumes, note=note),
+    ]
+
+
 def _saturation(run: SavedRun, timeline: Timeline, clock: Clock) -> list[Chart]:
     charts = []
     for pool, lives in sorted(timeline.lives.items()):
@@ -267,7 +288,8 @@ def charts_of(facts: Facts) -> dict[str, list[Chart]]:
     creates, *latencies = _latencies(timeline, coarse)
     alive = _saturation(run, timeline, fine)
     slots = _slots(run, rows)
-    main = [_reward(run, rows, timeline, coarse), *_held_out_by_episodes(facts), *(alive or slots)]
+    rewards = _by_client(facts, coarse) if facts.is_service else [_reward(run, rows, timeline, coarse)]
+    main = [*rewards, *_held_out_by_episodes(facts), *(alive or slots)]
     if any(series.points for series in phases):
         main.append(Chart("Time a step", "step", phases, "s"))
     main += [creates, _failures(timeline, coarse), _cost(timeline, fine)]

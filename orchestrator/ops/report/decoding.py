@@ -97,12 +97,11 @@ def named_decoder(name: str) -> Decoder:
         raise BadInputError(f"--tokenizer: {name} is no {_FILE}, and no model here that has one: {error}.") from None
 
 
-def possible_decoders(run: SavedRun) -> Iterator[Decoder]:
-    """With the tokenizer that the run saved, then its model's, then the scripted engine's."""
+def possible_decoders(run: SavedRun, model: str) -> Iterator[Decoder]:
+    """With the tokenizer that the run saved, then this model's, then the scripted engine's."""
     files = sorted(run.path.glob(f"models/*/{_FILE}"))[:1]
-    model = run.setting("model.name")
     if model:
-        files.append(_file_of(model, run.setting("model.revision")))
+        files.append(_file_of(model, run.setting("model.revision") if model == run.setting("model.name") else None))
     for file in files:
         with contextlib.suppress(BadInputError):
             yield named_decoder(str(file))

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from sandloop.orchestrator.ops.clients import Owners
 from sandloop.orchestrator.ops.cost import Cost, CostReader, Pricing
 from sandloop.orchestrator.ops.failures import FailureReader, Failures
 from sandloop.orchestrator.ops.report.changes import ChangeLog
 from sandloop.orchestrator.ops.report.effort import Effort
+from sandloop.orchestrator.ops.report.served import ClientSummary, Served
 from sandloop.orchestrator.ops.report.task_states import TaskStates, task_states
 from sandloop.orchestrator.ops.report.timeline import Timeline
 from sandloop.orchestrator.store.saved_run import RunHistory, SavedRun
@@ -30,11 +32,20 @@ class Facts:
     cost: Cost
     effort: Effort
     change_log: ChangeLog
+    served: Served
+
+    @property
+    def is_service(self) -> bool:
+        return self.served.owners.is_service
+
+    @cached_property
+    def clients(self) -> list[ClientSummary]:
+        return self.served.summaries(self.failures, self.cost)
 
     @cached_property
     def tasks(self) -> TaskStates:
         is_training = bool(self.steps or self.effort.trained or self.timeline.hardware.get("learners"))
-        return task_states(self.run, self.effort, is_training)
+        return task_states(self.run, self.effort, is_training, self.is_service)
 
     @property
     def steps(self) -> Rows:
@@ -51,12 +62,16 @@ class Facts:
 
 def read_facts(run: SavedRun, pricing: Pricing) -> Facts:
     timeline = Timeline(run.environments)
-    cost = CostReader(run, pricing, timeline.add_life)
-    failures = FailureReader(run, timeline.add_failure)
+    owners = Owners(run)
+    served = Served(owners)
+    cost = CostReader(run, pricing, owners, timeline.add_life)
+    failures = FailureReader(run, owners, timeline.add_failure)
     effort = Effort()
     changes = ChangeLog()
-    history = run.scan(cost.handlers, failures.handlers, timeline.handlers, effort.handlers, changes.handlers)
-    return Facts(run, history, run.metrics(), timeline, failures.result(history), cost.result(history), effort, changes)
+    history = run.scan(*(reader.handlers for reader in (owners, served, cost, failures, timeline, effort, changes)))
+    return Facts(
+        run, history, run.metrics(), timeline, failures.result(history), cost.result(history), effort, changes, served
+    )
 
 
 def qualified(text: str, environment: str | None) -> str:

@@ -61,7 +61,8 @@ def _about_its_end(facts: Facts) -> Iterator[Finding]:
         yield Finding(what, remedy, grave=True)
     elif last.state is State.CRASHED:
         what = "The run ended without a word: it was killed, its node was lost, or this is a copy of a live run."
-        yield Finding(what, "Run the same command again. Training resumes from its last checkpoint.", grave=True)
+        then = "Its clients carry on." if facts.is_service else "Training resumes from its last checkpoint."
+        yield Finding(what, f"Run the same command again. {then}", grave=True)
     lost = sum(attempt.state in (State.FAILED, State.CRASHED) for attempt in earlier)
     if lost:
         steps = " With a lower checkpoint.every, fewer steps are lost." if facts.steps else ""
@@ -129,6 +130,23 @@ def _about_the_policy_and_tasks(facts: Facts) -> Iterator[Finding]:
         yield Finding(what, "The events `batch_skipped` name the episodes. See what gave them their rewards.")
 
 
+def _about_the_clients(facts: Facts) -> Iterator[Finding]:
+    """One client's trouble can be lost in the figures of the whole service."""
+    failed = facts.count("rollout_failed")
+    if failed:
+        last = facts.failures.kinds[INFRASTRUCTURE]["rollout_failed"].example
+        what = f"{counted(failed, 'rollout')} failed, the last with: {last}"
+        yield Finding(what, "The events `rollout_ended` name their clients.", grave=True)
+    unlucky = [one for one in facts.clients if one.episodes and one.excluded / one.episodes >= _MANY_FAULTS]
+    for client in unlucky[:_MAX_NAMED]:
+        kinds = facts.failures.clients[client.name].kinds
+        kind = max((name for name in kinds if name.startswith("excluded_")), key=kinds.__getitem__, default="unknown")
+        share = client.excluded / client.episodes
+        what = f"Client {client.name} lost {share:.0%} of its episodes, mostly as {kind.removeprefix('excluded_')}."
+        remedy = "Look at its server." if kind == f"excluded_{Outcome.ENGINE_LOST}" else "Read some of them below."
+        yield Finding(what, remedy, grave=True)
+
+
 def _about_leaks(facts: Facts) -> Iterator[Finding]:
     leaked = facts.cost.parts["leaked"].sandbox_hours
     if leaked:
@@ -172,6 +190,7 @@ def findings_in(facts: Facts) -> list[Finding]:
         *_about_its_end(facts),
         *_about_the_infrastructure(facts),
         *_about_the_policy_and_tasks(facts),
+        *_about_the_clients(facts),
         *_about_leaks(facts),
         *_about_learning(facts),
     ]

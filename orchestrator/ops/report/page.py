@@ -11,12 +11,14 @@ from sandloop.orchestrator.ops.report.changes import Branch, Change
 from sandloop.orchestrator.ops.report.charts import charts_of
 from sandloop.orchestrator.ops.report.facts import Facts, read_facts
 from sandloop.orchestrator.ops.report.rendering import write_page
+from sandloop.orchestrator.ops.report.served import ClientSummary
 from sandloop.orchestrator.ops.report.task_states import MEANINGS, TaskRow, TaskState
 from sandloop.orchestrator.ops.report.verdict import Verdict, verdict_on
 from sandloop.orchestrator.store.saved_run import SavedRun, State
 from sandloop.orchestrator.telemetry import figures
 
 _COLUMNS = ("episode_id", "step", "task_id", "fate", "outcome", "reward", "advantage", "transcript")
+_MAX_CLIENTS = 200
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,20 @@ class Report:
     tasks: dict[TaskState, int]
     branch: Branch | None
     changes: list[Change]
+    clients: list[ClientSummary]
+    """Of a service."""
 
 
 def _notes(facts: Facts, browser: Browser, choice: Choice, transcripts: int) -> list[str]:
     notes = []
+    first_flag = "--client" if facts.is_service else "--step"
     if choice.filters:
         notes.append(f"Only episodes that match {choice.flags} are here.")
     if transcripts < browser.stored:
         notes.append(
             f"Of {browser.stored:,} episodes, {len(browser.rows):,} are listed and {transcripts:,} have their "
             "transcript: a sample spread over the run, in which rare outcomes come first. For others, run "
-            "`sandloop report` again with --step, --task, --outcome or --episode."
+            f"`sandloop report` again with {first_flag}, --task, --outcome or --episode."
         )
     if not browser.has_tokenizer:
         notes.append(
@@ -70,7 +75,10 @@ def _tiles(facts: Facts) -> list[tuple[str, str, str]]:
     if steps:
         pace = f"{facts.total('time/total') / len(steps):,.1f} s each"
         tiles.append(("Steps", f"{steps[-1]['training_step']:,} of {facts.run.setting('run.steps'):,}", pace))
-    if len(held_out) > 1:
+    if facts.is_service:
+        completed = sum(client.rollouts.get("completed", 0) for client in facts.clients)
+        tiles.append(("Rollouts completed", f"{completed:,}", f"for {figures.counted(len(facts.clients), 'client')}"))
+    elif len(held_out) > 1:
         ends = f"{figures.two_places(held_out[0])} → {figures.two_places(held_out[-1])}"
         tiles.append(("Held-out reward", ends, "first and last"))
     elif rewards.size:
@@ -91,12 +99,13 @@ def _tiles(facts: Facts) -> list[tuple[str, str, str]]:
 
 def _write(output: Path, facts: Facts, browser: Browser, verdict: Verdict, notes: list[str], limits: Limits) -> None:
     charts = charts_of(facts)
+    columns = (*_COLUMNS, "client") if facts.is_service else _COLUMNS
     data = {
         "run": shlex.quote(str(facts.run.path)),
         "charts": {section: [*map(asdict, own)] for section, own in charts.items()},
         "seconds": max(facts.history.seconds, 1e-3),
-        "columns": _COLUMNS,
-        "episodes": [[row.get(name) for name in _COLUMNS] for row in browser.rows],
+        "columns": columns,
+        "episodes": [[row.get(name) for name in columns] for row in browser.rows],
         "task_columns": TaskRow._fields,
         "tasks": facts.tasks.rows[: limits.tasks],
     }
@@ -116,6 +125,7 @@ def _write(output: Path, facts: Facts, browser: Browser, verdict: Verdict, notes
         charts=charts,
         meanings=MEANINGS,
         most_tasks=limits.tasks,
+        most_clients=_MAX_CLIENTS,
         has_episodes=bool(browser.rows),
     )
 
@@ -123,11 +133,12 @@ def _write(output: Path, facts: Facts, browser: Browser, verdict: Verdict, notes
 def write_report(run: SavedRun, output: Path, pricing: Pricing, choice: Choice, limits: Limits) -> Report:
     facts = read_facts(run, pricing)
     verdict = verdict_on(facts)
-    browser = browse(run, choice, limits)
+    browser = browse(run, choice, limits, facts.served.owners)
     transcripts = sum("transcript" in row for row in browser.rows)
     notes = _notes(facts, browser, choice, transcripts)
-    first_step = min((path.name for path in run.path.glob("episodes/step-*.parquet")), default=None)
-    if run.setting("run.max_episodes_size") and first_step not in (None, "step-000001.parquet"):
+    kind = "served" if facts.is_service else "step"
+    first_file = min((path.name for path in run.path.glob(f"episodes/{kind}-*.parquet")), default=None)
+    if run.setting("run.max_episodes_size") and first_file not in (None, f"{kind}-000001.parquet"):
         notes.append("The oldest episodes were removed (run.max_episodes_size). The figures and charts include them.")
     _write(output, facts, browser, verdict, notes, limits)
     return Report(
@@ -142,4 +153,5 @@ def write_report(run: SavedRun, output: Path, pricing: Pricing, choice: Choice, 
         tasks=facts.tasks.counts,
         branch=facts.change_log.branch,
         changes=facts.change_log.changes,
+        clients=facts.clients,
     )

@@ -112,8 +112,8 @@ def _highest_rewards(run: SavedRun, listed: TaskList | None) -> Mapping[str, flo
     return assumed | (listed.highest_rewards if listed else {})
 
 
-def task_states(run: SavedRun, effort: Effort, is_training: bool) -> TaskStates:
-    """Of a training, the tasks that it trains on. Of an evaluation, those that it ran."""
+def task_states(run: SavedRun, effort: Effort, is_training: bool, is_service: bool) -> TaskStates:
+    """Of a training, the tasks that it trains on. Of an evaluation or a service, those that it ran."""
     listed = read_task_list(run.path)
     highest = _highest_rewards(run, listed)
     records = effort.trained if is_training or listed else effort.evaluated
@@ -124,7 +124,7 @@ def task_states(run: SavedRun, effort: Effort, is_training: bool) -> TaskStates:
         if gone:
             notes.append(f"Tasks that the run tried but no longer has, and that are left out here: {gone:,}.")
         records = {task_id: record for task_id, record in records.items() if task_id in present}
-    elif is_training and records:
+    elif is_training and records and not is_service:
         notes.append("The run has no task_list.json, so the tasks that it has not tried are not known.")
     rows = []
     for task_id, record in records.items():
@@ -138,6 +138,8 @@ def task_states(run: SavedRun, effort: Effort, is_training: bool) -> TaskStates:
     counts = {state: found[state] for state in TaskState if listed or state is not TaskState.NOT_YET_TRIED}
     if not counts[TaskState.NEARLY_SOLVED]:
         del counts[TaskState.NEARLY_SOLVED]  # Rewards that only pass or fail have no such state.
+    if is_service:
+        return TaskStates(rows, counts, f"its last {RECENT} graded episodes, whichever clients they were for", notes)
     if records is effort.evaluated:
         return TaskStates(rows, counts, "its graded episodes", notes)
     return TaskStates(rows, counts, f"its last {RECENT} graded episodes, whether they were trained or dropped", notes)

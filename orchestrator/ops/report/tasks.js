@@ -24,7 +24,8 @@ function drawTask(task) {
     html("td", { class: "name" }, name),
     html("td", { class: `state ${task.state}` }, html("i"), task.state.replaceAll("_", " ")),
     number([percent(task.rate), task.graded > 0 && html("span", { class: "quiet" }, ` (${task.passed} of ${task.graded})`)]),
-    [percent(task.first_rate), figure(task.mean_reward), figure(task.episodes), figure(task.last_step)].map(number),
+    [percent(task.first_rate), figure(task.mean_reward), figure(task.episodes)].map(number),
+    !DATA.columns.includes("client") && number(figure(task.last_step)),
   );
 }
 

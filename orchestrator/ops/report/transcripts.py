@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from sandloop.actors.envs.rewards import finite
 from sandloop.actors.errors import BadInputError
+from sandloop.orchestrator.ops.clients import Owners
 from sandloop.orchestrator.ops.report.decoding import Decoder, named_decoder, possible_decoders, stretches
 from sandloop.orchestrator.store.saved_run import SavedRun
 
@@ -85,18 +86,24 @@ def _rows(path: Path, wanted: set[str], columns: list[str]) -> Iterator[Row]:
 
 
 class Transcripts:
-    """Reads episodes for one report. The first with a prompt decides which tokenizer decodes them all."""
+    """Reads episodes for one report. For each model, the first with a prompt decides which tokenizer decodes."""
 
-    def __init__(self, run: SavedRun, tokenizer: str | None, most_tokens: float) -> None:
+    def __init__(self, run: SavedRun, owners: Owners, tokenizer: str | None, most_tokens: float) -> None:
         self.most_tokens = most_tokens
         self._named = tokenizer
-        self._candidates = iter([named_decoder(tokenizer)]) if tokenizer else possible_decoders(run)
-        self._decoder: Decoder | None = None
-        self.lacks_tokenizer = False
+        self._named_decoders = [named_decoder(tokenizer)] if tokenizer else []
+        self._run = run
+        self._owners = owners
+        self._decoders: dict[str, Decoder | None] = {}
+        """By model. None if no tokenizer here fits it."""
+
+    @property
+    def lacks_tokenizer(self) -> bool:
+        return None in self._decoders.values()
 
     def read(self, path: Path, wanted: set[str]) -> dict[str, dict[str, Any]]:
         columns = [*_FACTS, *_TEXTS]
-        if self._decoder is None:
+        if self._owners.is_service or not any(self._decoders.values()):
             columns.append("messages")  # To choose a tokenizer by, or to show in place of tokens.
         rows = _rows(path, wanted, columns)
         return {name: self._episode(list(own)) for name, own in groupby(rows, lambda row: row["episode_id"])}
@@ -110,19 +117,24 @@ class Transcripts:
             | {"segments": [self._segment(row, most) for row in rows if len(row["token_ids"]) or row.get("messages")]}
         )
 
-    def _choose_decoder(self, row: Row) -> None:
-        self._decoder = next((one for one in self._candidates if one.fits(row["token_ids"], row["messages"])), None)
-        self.lacks_tokenizer = self._decoder is None
-        if self._named and self.lacks_tokenizer:
+    def _choose_decoder(self, row: Row, model: str) -> Decoder | None:
+        """A service has several models, and one tokenizer that is named need not fit them all."""
+        must_fit = self._named and not self._owners.is_service
+        candidates = chain(self._named_decoders, () if must_fit else possible_decoders(self._run, model))
+        decoder = next((one for one in candidates if one.fits(row["token_ids"], row["messages"])), None)
+        if must_fit and not decoder:
             raise BadInputError(f"--tokenizer: {self._named} does not turn this run's tokens into its prompts.")
+        return decoder
 
     def _segment(self, row: Row, most: float) -> dict[str, Any]:
         has_tokens = len(row["token_ids"]) > 0
-        if has_tokens and not self._decoder and not self.lacks_tokenizer and row["messages"]:
-            self._choose_decoder(row)
+        model = self._owners.of_episode(row["episode_id"]).model
+        if has_tokens and model not in self._decoders and row["messages"]:
+            self._decoders[model] = self._choose_decoder(row, model)
+        decoder = self._decoders.get(model)
         ids, mask, logprobs = (row[name] for name in _ARRAYS)
         segment = {"tokens": len(ids), "sampled": [(start, end) for start, end in stretches(mask) if mask[start]]}
-        if self._decoder and has_tokens:
-            return segment | {"pieces": self._decoder.pieces(ids, mask, logprobs, most)}
+        if decoder and has_tokens:
+            return segment | {"pieces": decoder.pieces(ids, mask, logprobs, most)}
         each = max(_CHARACTERS_A_TOKEN * most / max(len(row["messages"]), 1), _MIN_MESSAGE)
         return segment | {"messages": [(one["role"], _clipped(_text_of(one), each)) for one in row["messages"]]}

@@ -60,19 +60,21 @@ def _limit_of_steps(facts: Facts) -> tuple[str, str] | None:
 def _limit_of_episodes(facts: Facts) -> tuple[str, str] | None:
     """For a run without steps: where the episodes spent their time."""
     waits = {stage: float(values.sum()) for stage, values in facts.timeline.stage_seconds().items()}
-    del waits["pool_size"]  # An evaluation queues more episodes than any pool holds.
+    if not facts.is_service:
+        del waits["pool_size"]  # An evaluation queues more episodes than any pool holds.
     whole = sum(waits.values())
     if not whole:
         return None
     ranked = sorted(waits, key=lambda stage: -waits[stage])
     shown = [stage for stage in ranked if waits[stage] / whole >= _LEAST_SHARE]
     shares = [f"{waits[stage] / whole:.0%} for {WORDS[stage]}" for stage in shown]
-    return ranked[0], f"Of their time in a slot, episodes waited {', '.join(shares)}."
+    time = "their time" if facts.is_service else "their time in a slot"
+    return ranked[0], f"Of {time}, episodes waited {', '.join(shares)}."
 
 
 def _environment(stage: str, facts: Facts) -> str | None:
     """The one that the remedy is for, if the run has several."""
-    if stage != "pool_size":
+    if stage != "pool_size" or facts.is_service:
         return facts.timeline.slowest_environment(stage)
     last = facts.steps[-1]
     return max(facts.run.environments, key=lambda one: last.get(f"pool/{one}/acquire_wait_s_mean", 0), default=None)
@@ -84,7 +86,7 @@ def _for_the_pool(facts: Facts, name: str | None) -> tuple[str, str]:
     size = run.setting(key, name)
     batch = run.setting("grpo.prompts_per_step") * run.setting("grpo.samples_per_prompt")
     ahead = batch * (run.setting("grpo.async_steps") + 1)
-    if not name and ahead > size:
+    if not name and ahead > size and not facts.is_service:
         return key, f"Raise {key} from {size:,} towards {ahead:,}, the episodes that the loop starts at a time."
     return key, f"Raise {key} from {size:,}, for example to {2 * size:,}."
 
@@ -136,6 +138,11 @@ def _remedy(stage: str, facts: Facts, name: str | None) -> tuple[str, str]:
             )
         case "engines" if facts.timeline.is_loadtest:
             return "pool.size", "That is the load test's own --think, so the service keeps up. Try a larger pool.size."
+        case "engines" if facts.is_service:
+            return "pool.size", (
+                "An episode holds its slot while it waits for a reply. Give slow clients' servers more room, or raise "
+                f"pool.size from {setting('pool.size', name):,} if they can take more requests at once."
+            )
         case "engines" if setting("engine.kind") in ("api", "server"):
             return "pool.size", (
                 f"The model runs elsewhere. Raise pool.size from {setting('pool.size', name):,} if its server has room "

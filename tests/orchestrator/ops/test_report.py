@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from sandloop.actors.records import GraderLog, Segment
+from sandloop.orchestrator.ops.clients import Owners
 from sandloop.orchestrator.ops.cost import Pricing
 from sandloop.orchestrator.ops.report.browser import Choice, Limits, browse
 from sandloop.orchestrator.ops.report.page import write_report
@@ -148,11 +149,11 @@ SMALL = Limits(listed=100, text_bytes=60_000, files=5, tokens_read=4 * 21 * 3000
 
 
 def test_a_large_run_is_sampled_over_all_steps_with_its_rare_outcomes(large):
-    found = browse(large, Choice(), SMALL)
+    found = browse(large, Choice(), SMALL, Owners(large))
     assert (found.stored, Counter(row["outcome"] for row in found.rows)) == (420, {"submitted": 80, "breaker": 20})
     assert len({row["group_id"] for row in found.rows}) == 40
     assert {row["step"] for row in found.rows if "transcript" in row} == {1, 10, 15, 20}
-    assert len(browse(large, Choice(step=7, outcome="submitted"), SMALL).rows) == 20
+    assert len(browse(large, Choice(step=7, outcome="submitted"), SMALL, Owners(large)).rows) == 20
 
 
 def test_the_page_says_what_it_left_out_and_gives_the_command_that_shows_it(large, open_page, sandloop):
