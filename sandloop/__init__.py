@@ -6,6 +6,7 @@ They load on first use, since this file runs before any other of the package, al
 __all__ = [
     "BadInputError",
     "Blame",
+    "Client",
     "CommandResult",
     "Config",
     "Environment",
@@ -36,6 +37,15 @@ __all__ = [
     "train",
 ]
 
+# What a client needs comes without the rest, whose packages it may not have installed.
+_FOR_CLIENTS = {
+    **dict.fromkeys(("BadInputError", "RunError"), "actors.errors"),
+    **dict.fromkeys(("Blame", "Episode", "Outcome", "Segment", "Task", "Turn"), "actors.records"),
+    "Client": "orchestrator.client.blocking",
+    "Group": "orchestrator.rollouts.groups",
+    "TrlRollouts": "orchestrator.compat.trl",
+}
+
 # Even `typing` would slow that start.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,9 +55,9 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'sandloop' has no attribute {name!r}")
-        from sandloop import _public
+        from importlib import import_module
 
-        return getattr(_public, name)
+        return getattr(import_module(f"sandloop.{_FOR_CLIENTS.get(name, '_public')}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -9,6 +9,7 @@ from sandloop.actors.sandboxes.protocol import CommandResult
 from sandloop.actors.tokens.generate import Generate, Reply
 from sandloop.actors.tokens.tool_calls import ToolCall
 from sandloop.orchestrator.api import RolloutService, evaluate, train
+from sandloop.orchestrator.client.blocking import Client
 from sandloop.orchestrator.compat.trl import TrlRollouts
 from sandloop.orchestrator.config import Config, load_config
 from sandloop.orchestrator.rollouts.groups import Group

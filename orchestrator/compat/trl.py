@@ -1,24 +1,40 @@
 """A dataset, a `rollout_func` and a reward function for TRL's `GRPOTrainer`."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sandloop.actors.errors import BadInputError, RunError
 from sandloop.actors.plugins import require_extra
 from sandloop.actors.records import Episode
-from sandloop.orchestrator.api import RolloutService
+from sandloop.orchestrator.client.blocking import Client
+
+if TYPE_CHECKING:  # A client may lack the packages that it imports.
+    from sandloop.orchestrator.api import RolloutService
 
 
 class TrlRollouts:
-    """Lets TRL train on a `RolloutService`'s episodes. The caller owns the service.
+    """Lets TRL train on the episodes of a `RolloutService` or a `Client`, which the caller owns.
 
     TRL passes only prompts to a `rollout_func`, so each prompt here is a task's id.
     """
 
-    def __init__(self, service: RolloutService) -> None:
+    def __init__(
+        self, service: "RolloutService | Client", update_server: Callable[[Any], object] | None = None
+    ) -> None:
+        """`update_server(trainer)` gives your vLLM server the trainer's weights, where TRL itself does not."""
+        if isinstance(service, Client):
+            if service.server is None:
+                raise BadInputError("TrlRollouts: give the Client a server, or the trained weights would never sample.")
+            self._has_server = True
+        else:
+            self._has_server = service.config.engine.traits.weights == "external"
+        if update_server and not self._has_server:
+            raise BadInputError("TrlRollouts: update_server is for a Client, or for the server engine.")
         self._service = service
+        self._update_server = update_server
         self._tasks = {task.id: task for task in service.tasks}
         self._synced_step: int | None = None
 
@@ -57,15 +73,26 @@ class TrlRollouts:
         if self._synced_step == trainer.state.global_step:
             return
         model = trainer.accelerator.unwrap_model(trainer.model)
-        if self._service.config.engine.traits.weights == "external":
-            if not trainer.args.use_vllm:
-                raise BadInputError("engine.kind: TRL updates a server's weights only with use_vllm=True.")
+        if isinstance(self._service, Client) or self._has_server:
+            self._sync_server(trainer)
             self._service.load_weights()
         elif hasattr(model, "peft_config") or trainer.accelerator.num_processes > 1:
             raise BadInputError("engine.kind: with PEFT or several processes, use server, and let TRL update it.")
         else:
             self._service.load_weights(model.named_parameters())
         self._synced_step = trainer.state.global_step
+
+    def _sync_server(self, trainer: Any) -> None:
+        """In its server mode, TRL has sent the weights just before it asks for rollouts."""
+        if self._update_server:
+            self._update_server(trainer)
+        elif not trainer.args.use_vllm or trainer.args.vllm_mode != "server":
+            raise BadInputError(
+                'TRL updates a server\'s weights only with use_vllm=True and vllm_mode="server". '
+                "Set those, or give TrlRollouts an update_server function."
+            )
+        # Only the main process knows when the server has them.
+        trainer.accelerator.wait_for_everyone()
 
 
 def _row(episode: Episode) -> dict[str, Any]:
