@@ -94,6 +94,8 @@ def _add_job_flags(job: ArgumentParser) -> None:
     job.usage = "%(prog)s CONFIG [FLAG]..."
     job.add_argument("config", metavar="CONFIG", help="a TOML file or built-in recipe; it travels with the job")
     _switch(job, "--dry-run", "print what would be sent, and send nothing")
+    _switch(job, "--serve", "run `sandloop serve` in place of training, and print its address")
+    _switch(job, "--no-wait", "return once the job is submitted")
     _flag(job, "--runs-dir", "FOLDER", "on the cluster; the run folder is FOLDER/<run.name>")
     _flag(job, "--env", "NAME=VALUE", "a variable for the job; may be repeated", **_REPEATED)
     _flag(job, "--submit-timeout", "S", "how long the server may take to answer", type=_seconds, default="5m")
@@ -112,7 +114,6 @@ def add_ray_flags(ray: ArgumentParser) -> None:
     _flag(ray, "--address", "URL", "the job server (default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or this machine's)")
     _flag(ray, "--working-dir", "FOLDER", "upload it, and run in the copy: for your own modules and task files")
     _flag(ray, "--secret", "NAME", "send this shell's variable without printing it; may be repeated", **_REPEATED)
-    _switch(ray, "--no-wait", "return once the job is submitted")
     _add_load_flags(ray)
 
 

@@ -1,6 +1,7 @@
 """Makes an experiment's spec and submits it, both with beaker-py."""
 
 import logging
+import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from beaker.common import to_nanoseconds
 from sandloop.actors.errors import BadInputError, RunError
 from sandloop.orchestrator.launch.beaker_request import RESULTS, BeakerRequest
 from sandloop.orchestrator.launch.deadline import within
+from sandloop.orchestrator.wire import KEY_VARIABLE
 
 log = logging.getLogger("sandloop")
 
 _START_TOGETHER = timedelta(minutes=30)
+_POLL = 5.0
 _REFUSALS = (exceptions.BeakerClientError, exceptions.BeakerPermissionsError)
 
 
@@ -98,6 +101,11 @@ def _find_secrets(client: beaker.Beaker, request: BeakerRequest) -> dict[str, st
             found[variable] = f"{user}_{variable}"
         elif variable in in_workspace:
             found[variable] = variable
+        elif variable == KEY_VARIABLE:
+            raise BadInputError(
+                f"The service needs a key, and the workspace has no secret {variable}, nor {user}_{variable}. Write "
+                f"one with `beaker secret write`, or name another with --secret {variable}=NAME."
+            )
         elif variable in request.usual_secrets:
             log.warning(
                 "The job gets no %s: the workspace has no secret of that name, nor %s_%s.", variable, user, variable
@@ -105,12 +113,45 @@ def _find_secrets(client: beaker.Beaker, request: BeakerRequest) -> dict[str, st
     return found
 
 
+def _connect(request: BeakerRequest) -> beaker.Beaker:
+    workspace = {"default_workspace": request.workspace} if request.workspace else {}
+    return beaker.Beaker.from_env(check_for_upgrades=False, **workspace)
+
+
+def _host_of_leader(client: beaker.Beaker, experiment_id: str) -> str | None:
+    """None while it waits for a node."""
+    workload = client.workload.get(experiment_id)
+    # Each replica is a task.
+    leaders = [task for task in workload.experiment.tasks if not task.system_details.replica_group_details.rank]
+    job = client.workload.get_latest_job(workload, task=leaders[0]) if leaders else None
+    node_id = job.assignment_details.node_id if job else ""
+    return client.node.get(node_id).hostname if node_id else None
+
+
+def wait_for_host(request: BeakerRequest, experiment_id: str, patience: float) -> str | None:
+    """The name of the first replica's node, if it gets one in time. The job is submitted, so nothing is raised."""
+    deadline = time.monotonic() + patience
+
+    def ask() -> str | None:
+        with _connect(request) as client:
+            while True:
+                host = _host_of_leader(client, experiment_id)
+                if host or time.monotonic() + _POLL > deadline:
+                    return host
+                time.sleep(_POLL)
+
+    try:
+        return within(patience, ask, f"no answer in {patience:g} s")
+    except (RunError, exceptions.BeakerError, exceptions.RpcError, exceptions.RequestException) as error:
+        log.warning("Beaker does not say where the job runs: %s", error)
+        return None
+
+
 def submit(request: BeakerRequest, patience: float) -> Submitted:
     name = request.job.new_id()
 
     def create() -> Submitted:
-        workspace = {"default_workspace": request.workspace} if request.workspace else {}
-        with beaker.Beaker.from_env(check_for_upgrades=False, **workspace) as client:
+        with _connect(request) as client:
             spec = experiment_spec(request, _find_secrets(client, request))
             workload = client.experiment.create(spec=spec, name=name)
             return Submitted(workload.experiment.id, client.workload.url(workload), spec)

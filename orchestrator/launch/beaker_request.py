@@ -14,7 +14,7 @@ from sandloop.actors.redaction import redact
 from sandloop.actors.sandboxes.catalog import entry_for
 from sandloop.orchestrator.config import Config
 from sandloop.orchestrator.launch.job import Job, JobDraft, as_tag, name_job
-from sandloop.orchestrator.launch.sizing import training_size
+from sandloop.orchestrator.launch.sizing import serving_size, training_size
 from sandloop.orchestrator.launch.variables import (
     check_hosts,
     check_name,
@@ -22,6 +22,7 @@ from sandloop.orchestrator.launch.variables import (
     plain_variables,
     unnamed_server,
 )
+from sandloop.orchestrator.wire import KEY_VARIABLE
 
 log = logging.getLogger("sandloop")
 
@@ -86,6 +87,10 @@ def beaker_request(draft: JobDraft, flags: Namespace) -> BeakerRequest:
     if draft.load_tests:
         nodes = flags.num_nodes or 1
         gpus = flags.gpus or 0
+    elif draft.serves:
+        nodes, gpus = serving_size(config, flags.num_nodes, flags.gpus)
+        if preemptible and (len(flags.hostname) != 1 or not config.serve.port):
+            log.warning("After a preemption the service may have another address. One --hostname keeps it.")
     else:
         nodes, gpus = training_size(config, flags.num_nodes, flags.gpus)
     variables = plain_variables(config, flags.env)
@@ -101,6 +106,9 @@ def beaker_request(draft: JobDraft, flags: Namespace) -> BeakerRequest:
     server = unnamed_server(config, variables | secrets)
     if server:
         _missing(f"sandbox.{server.key}: not set, nor is {server.variable}.", flags.dry_run)
+    usual_secrets = needed_secrets(config, variables | secrets)
+    if draft.serves and KEY_VARIABLE not in secrets:
+        usual_secrets.append(KEY_VARIABLE)
     return BeakerRequest(
         job=job,
         command=job.command(["--podman"] if podman else []),
@@ -124,7 +132,7 @@ def beaker_request(draft: JobDraft, flags: Namespace) -> BeakerRequest:
         variables=(_SUBCONTAINERS if podman else {}) | variables,
         site_variables=_site_variables(has_weka, nodes),
         secrets=secrets,
-        usual_secrets=needed_secrets(config, variables | secrets),
+        usual_secrets=usual_secrets,
     )
 
 
@@ -214,11 +222,12 @@ def _check_storage(job: Job, lasting: Sequence[str], datasets: Iterable[str], pr
                 where = f"under {' or '.join(lasting)}"
             else:
                 where = "on weka, with --weka BUCKET or a cluster that has it"
+            lost = "results" if job.draft.serves else "training"
             raise BadInputError(
                 f"run.dir: {job.run_dir} would not outlive this preemptible job, so each preemption would lose all "
-                f"its training. Put it {where}, or pass --no-preemptible and no --min_runtime."
+                f"its {lost}. Put it {where}, or pass --no-preemptible and no --min_runtime."
             )
-        if not job.draft.config.checkpoint.enabled:
+        if not job.draft.config.checkpoint.enabled and not job.draft.serves:
             raise BadInputError(
                 "checkpoint.enabled: must be true for a preemptible job, or it could not resume. Turn it on, or pass "
                 "--no-preemptible and no --min_runtime."

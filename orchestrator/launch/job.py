@@ -17,7 +17,7 @@ import tomli_w
 
 from sandloop.actors.errors import BadInputError
 from sandloop.orchestrator.config import RECIPES, Config, load_config
-from sandloop.orchestrator.config.plan import plan_training
+from sandloop.orchestrator.config.plan import plan_serving, plan_training
 from sandloop.orchestrator.launch.variables import refuse_secrets_in
 from sandloop.orchestrator.tasks.text import parse_toml
 
@@ -26,6 +26,7 @@ _MAX_COMMAND = 128 * 1024 - 1
 # After the step that `checkpoint.grace` waits for, the checkpoint must still be written.
 _SAVING_TIME = 300
 _HUB_LIKE = "not.read/here"
+_EVERY_ADDRESS = "0.0.0.0"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class JobDraft:
     toml: str
     overrides: Mapping[str, str]
     load_tests: LoadTests | None
+    serves: bool = False
+    """Whether it runs `sandloop serve` in place of training."""
 
     @property
     def paths(self) -> dict[str, str]:
@@ -56,6 +59,8 @@ class JobDraft:
         for source, part in config.parts().items():
             for name in ("path", "folders", "ids_file", "evaluation"):
                 paths[_key(source, f"tasks.{name}")] = getattr(part.tasks, name)
+        if self.serves:
+            paths |= {f"serve.models[{number}]": name for number, name in enumerate(config.serve.models)}
         return {key: path for key, path in paths.items() if path}
 
 
@@ -80,7 +85,8 @@ class Job:
     @property
     def grace(self) -> int:
         """Seconds from SIGTERM to SIGKILL."""
-        return round(self.draft.config.checkpoint.grace) + _SAVING_TIME
+        config = self.draft.config
+        return round(config.serve.drain if self.draft.serves else config.checkpoint.grace) + _SAVING_TIME
 
     def new_id(self) -> str:
         """Ray and Beaker want a new name for each submission, also for one that resumes a run."""
@@ -99,7 +105,7 @@ class Job:
         flags = [f"--{key}={value}" for key, value in settings.items()]
         if self.draft.load_tests:
             return f'sandloop loadtest "$SANDLOOP_CONFIG" {shlex.join([*self.draft.load_tests.flags, *flags])}'
-        return f'sandloop train "$SANDLOOP_CONFIG" {shlex.join(flags)}'
+        return f'sandloop {"serve" if self.draft.serves else "train"} "$SANDLOOP_CONFIG" {shlex.join(flags)}'
 
     def command(self, node_flags: Sequence[str] = ()) -> str:
         """For any POSIX shell, on every node."""
@@ -125,8 +131,14 @@ def as_tag(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[:63].strip("_.-") or "run"
 
 
-def draft_job(source: str, overrides: Mapping[str, str], load_tests: LoadTests | None = None) -> JobDraft:
+def draft_job(
+    source: str, overrides: Mapping[str, str], load_tests: LoadTests | None = None, serves: bool = False
+) -> JobDraft:
     config = load_config(source, overrides)
+    if serves and "host" not in config.serve.model_fields_set:
+        # Its clients are on other machines.
+        overrides = {**overrides, "serve.host": _EVERY_ADDRESS}
+        config = load_config(source, overrides)
     path = Path(source).expanduser()
     # Parsed and written again, which leaves the comments behind: they can hold an old key.
     tables = parse_toml((path if path.is_file() else RECIPES[source]).read_bytes(), source)
@@ -135,9 +147,11 @@ def draft_job(source: str, overrides: Mapping[str, str], load_tests: LoadTests |
         config.part(load_tests.environment)  # Refuses what the node would.
         tested = [one for one in config.environments if one.name == (load_tests.environment or one.name)]
         config = config.model_copy(update={"environments": tested})
+    elif serves:
+        plan_serving(_without_files(config), download=False)
     else:
         plan_training(_without_files(config), download=False)
-    return JobDraft(config, tomli_w.dumps(tables), overrides, load_tests)
+    return JobDraft(config, tomli_w.dumps(tables), overrides, load_tests, serves)
 
 
 def _without_files(config: Config) -> Config:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -20,6 +21,8 @@ log = logging.getLogger("sandloop")
 T = TypeVar("T")
 _POLL = 10.0
 _WAIT_FOR_LAST_LINES = 30.0
+# What `sandloop serve` prints once it takes requests.
+_SERVING = re.compile(r"Serving at (http://\S+),")
 
 
 class RayJob:
@@ -31,6 +34,8 @@ class RayJob:
 
         self._request = request
         self._patience = patience
+        self._awaits_service = False
+        self._service_url: str | None = None
         self._address = without_url_passwords(request.address)
         # The client prefers the variables to its argument.
         os.environ["RAY_API_SERVER_ADDRESS"] = request.address
@@ -58,6 +63,11 @@ class RayJob:
                 "it again."
             ) from None
 
+    def follow_until_serving(self) -> tuple[str, int | None, str | None]:
+        """As `follow`, but it returns once the job's service takes requests, and then with its URL."""
+        self._awaits_service = True
+        return *self.follow(), self._service_url
+
     def follow(self) -> tuple[str, int | None]:
         """Copies the job's log to stderr until it ends. Returns Ray's status, and the exit status if it has one."""
         # The log's stream has no timeout, and can stay open after the job or the server has gone.
@@ -68,6 +78,8 @@ class RayJob:
             info = self._info()
             if info.status.is_terminal():
                 break
+            if self._service_url:
+                return str(info.status), None
             if not streaming:
                 raise RunError(f"The job is still running. Follow it with {self.hint('logs --follow')}.")
             copying.join(_POLL)
@@ -94,8 +106,14 @@ class RayJob:
         from aiohttp import ClientError
 
         async def copy() -> None:
+            last_line = ""
             async for lines in self._client.tail_job_logs(self._request.submission_id):
                 print(redact(lines), end="", file=sys.stderr, flush=True)
+                serving = _SERVING.search(last_line + lines)
+                if serving and self._awaits_service:
+                    self._service_url = serving[1]
+                    return
+                last_line = (last_line + lines).rpartition("\n")[2]
 
         try:
             asyncio.run(copy())

@@ -19,6 +19,7 @@ from sandloop.orchestrator.launch.variables import (
     plain_variables,
     unnamed_server,
 )
+from sandloop.orchestrator.wire import KEY_VARIABLE
 
 log = logging.getLogger("sandloop")
 
@@ -64,8 +65,12 @@ def ray_request(
     stop_wait = job.grace + JANITOR_TIMEOUT * len(job.runs()) * len(config.parts())
     variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(stop_wait)} | plain_variables(config, env)
     check_hosts(config, variables, dry_run)
+    if job.draft.serves and os.environ.get(KEY_VARIABLE) and KEY_VARIABLE not in secrets:
+        secrets = [*secrets, KEY_VARIABLE]
     sent = [*variables, *secrets]
     unsent = needed_secrets(config, sent)
+    if job.draft.serves and KEY_VARIABLE not in sent:
+        unsent.append(KEY_VARIABLE)
     server = unnamed_server(config, sent)
     if server:
         unsent.insert(0, server.variable)

@@ -41,6 +41,21 @@ def _fewest_gpus(config: Config, nodes: int) -> int:
     return next(gpus for gpus in itertools.count(at_least) if _fits(config, nodes, gpus))
 
 
+def serving_size(config: Config, nodes: int | None, gpus: int | None) -> tuple[int, int]:
+    """As `training_size`. A service has no learner, and no engine either if its clients all bring their servers."""
+    engine = config.engine
+    on_cpus = config.run.device == "cpu" or (gpus == 0 and config.run.device == "auto")
+    if on_cpus or not config.model.name or not engine.traits.has_model:
+        return nodes or 1, gpus or 0
+    each = engine.tensor_parallel
+    engines_a_node = (_GPUS_A_NODE if gpus is None else gpus) // each
+    nodes = nodes or math.ceil(engine.count / max(engines_a_node, 1))
+    least = math.ceil(engine.count / nodes) * each
+    problem = f"the service needs {engine.count * each} GPUs (engine.count {engine.count})"
+    _refuse_too_few(f"{problem}, which is {least} on each of {nodes} nodes", least, gpus)
+    return nodes, gpus or least
+
+
 def training_size(config: Config, nodes: int | None, gpus: int | None) -> tuple[int, int]:
     """The nodes, and the GPUs of each. What was not given is the least that fits the run."""
     spread = config.learner.per_node
@@ -54,8 +69,12 @@ def training_size(config: Config, nodes: int | None, gpus: int | None) -> tuple[
     if config.engine.tensor_parallel > 1:
         layout += f", each with {config.engine.tensor_parallel} GPUs of one node"
     problem = f"the run needs {_gpus_needed(config)} GPUs ({layout}), which is {least} on each of {nodes} nodes"
+    _refuse_too_few(problem, least, gpus)
+    return nodes, gpus or least
+
+
+def _refuse_too_few(problem: str, least: int, gpus: int | None) -> None:
     if gpus is not None and gpus < least:
         raise BadInputError(f"--gpus: {problem}, not {gpus}.")
     if gpus is None and least > _GPUS_A_NODE:
         raise BadInputError(f"--num_nodes: {problem}. Give more nodes, or --gpus if yours have that many.")
-    return nodes, gpus or least

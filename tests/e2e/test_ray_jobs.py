@@ -6,6 +6,7 @@ import sysconfig
 import pytest
 
 from sandloop.orchestrator.config import load_config
+from tests.support.clients import PROGRAMS
 from tests.support.installs import CLEAN, USERS_MODULES, USERS_REWARD
 from tests.support.launching import AWKWARD, LAUNCH, ON_ONE_ADDRESS, private, run, shell
 from tests.support.runs import RunFolder, flags
@@ -54,6 +55,13 @@ def test_jobs_reach_a_real_job_server_and_end_as_their_runs_do(root_user, tmp_pa
     for name, words in jobs.items():
         command = shlex.join([*map(str, words), "--json", "--runs-dir", str(tmp_path)])
         script += f"MY_KEY=twelve-chars {command} > {name}.json; echo $? >> statuses\n"
+    # The namespace cannot look up this machine's name, so the service is given its address.
+    serving = {name: scripted[name] for name in ("engine.kind", "engine.script")} | {"serve.host": "10.77.0.1"}
+    serve = ["sandloop", "launch", "ray", "my run.toml", "--serve", "--working-dir", laptop, "--runs-dir", tmp_path]
+    serve += ["--json", *flags(serving | {"run.name": "pool"})]
+    write_files(tmp_path, PROGRAMS)
+    script += f"export SANDLOOP_API_KEY=the-services-key; {shlex.join(map(str, serve))} > serve.json\n"
+    script += "python first_client.py http://10.77.0.1:8700 > served\n"
     done = run_on_a_cluster(installs.install("wheel", tmp_path / "venv"), script, tmp_path)
 
     assert (tmp_path / "statuses").read_text().split() == ["0", "0", "1"], done.stderr
@@ -68,6 +76,10 @@ def test_jobs_reach_a_real_job_server_and_end_as_their_runs_do(root_user, tmp_pa
         (verdict,) = RunFolder(tmp_path / "load" / half).events("loadtest_judged")
         assert (verdict["passed"], verdict["episodes"]) == (True, 8)
     assert done.stderr.count("Destroyed 0 sandboxes") == 3
+    service = (tmp_path / "serve.json").read_text()
+    assert json.loads(service)["service_url"] == "http://10.77.0.1:8700"
+    assert "the-services-key" not in service + done.stderr + done.stdout
+    assert len((tmp_path / "served").read_text().splitlines()) == 4
 
 
 @pytest.mark.slow

@@ -150,3 +150,33 @@ def test_a_job_server_that_never_answers_is_given_up():
         flags = ["ray", "--address", address, "--submit-timeout", "0.2"]
         stderr = run(LAUNCH / "toy-modal.sh", *flags, status=1, no_proxy="127.0.0.1").stderr
     assert f"Ray's job server at http://{address} gave no answer in 0.2 s" in stderr
+
+
+SERVICE = ("launch", "beaker", "serve.toml", "--serve", "--cluster", "a/any", "--image", "ada/i", "--json")
+
+
+def test_a_service_gets_its_key_as_a_secret_and_its_address_is_the_leaders(beaker_service, submit, tmp_path):
+    (tmp_path / "serve.toml").write_text("serve.models = ['Qwen/*']\nserve.port = 9000\n")
+    assert "The service needs a key" in submit(*SERVICE, status=2).stderr and not beaker_service.experiments
+    beaker_service.secrets = ["ada_SANDLOOP_API_KEY"]
+    beaker_service.nodes = ["leader.test", "follower.test"]
+    done = submit(*SERVICE, "--num_nodes", "2", SANDLOOP_API_KEY="value-in-the-shell")
+    assert json.loads(done.stdout)["service_url"] == "http://leader.test:9000"
+    assert "value-in-the-shell" not in done.stdout + done.stderr + json.dumps(beaker_service.experiments)
+    ((task,),) = (one["tasks"] for one in beaker_service.experiments)
+    assert {"name": "SANDLOOP_API_KEY", "secret": "ada_SANDLOOP_API_KEY"} in task["envVars"]
+    _, ((words, config),) = as_received(task["arguments"][0], tmp_path)
+    assert (words[0], config.serve.host, task["resources"].get("gpuCount", 0)) == ("serve", "0.0.0.0", 0)
+
+    beaker_service.nodes = [""]
+    queued = submit(*SERVICE[:-1], "--submit-timeout", "4")
+    assert "/ex/experiment-2" in queued.stdout and "log will have the service's address" in queued.stdout
+
+
+@pytest.mark.parametrize(("count", "each", "size"), [(1, 1, (1, 1)), (3, 4, (2, 8)), (5, 3, (3, 6))])
+def test_a_service_asks_for_gpus_only_for_its_engines(submit, tmp_path, count, each, size):
+    (tmp_path / "serve.toml").write_text(
+        f"model.name = 'a/b'\nengine = {{ count = {count}, tensor_parallel = {each} }}"
+    )
+    (task,) = json.loads(submit(*SERVICE, "--dry-run").stdout)["spec"]["tasks"]
+    assert (task["replicas"], task["resources"]["gpuCount"]) == size

@@ -19,6 +19,8 @@ class Beaker(beaker_pb2_grpc.BeakerServicer):
 
     def __init__(self, folder):
         self.secrets, self.experiments, self.refusal, self.is_down = [], [], None, False
+        self.nodes = []
+        """The node of each replica, by rank. An empty name is one that has none yet."""
         authority = trustme.CA()
         certificate = authority.issue_cert("127.0.0.1")
         pair = certificate.private_key_pem.bytes(), certificate.cert_chain_pems[0].bytes()
@@ -60,7 +62,21 @@ class Beaker(beaker_pb2_grpc.BeakerServicer):
         return pb2.ListSecretsResponse(secrets=[pb2.Secret(name=name) for name in self.secrets])
 
     def GetWorkload(self, request, context):
-        return pb2.GetWorkloadResponse(workload=pb2.Workload(experiment=pb2.Experiment(id=request.workload_id)))
+        ranks = reversed(range(len(self.nodes)))
+        tasks = [pb2.Task(id=str(rank), system_details={"replica_group_details": {"rank": rank}}) for rank in ranks]
+        experiment = pb2.Experiment(id=request.workload_id, tasks=tasks)
+        return pb2.GetWorkloadResponse(workload=pb2.Workload(experiment=experiment))
+
+    def ResolveOrganizationName(self, request, context):
+        return pb2.ResolveOrganizationNameResponse(organization_id="organization-1")
+
+    def ListJobs(self, request, context):
+        rank = request.options.task_id
+        placed = {"node_id": f"node-{rank}"} if self.nodes[int(rank)] else None
+        return pb2.ListJobsResponse(jobs=[pb2.Job(id=f"job-{rank}", task_id=rank, assignment_details=placed)])
+
+    def GetNode(self, request, context):
+        return pb2.GetNodeResponse(node=pb2.Node(hostname=self.nodes[int(request.node_id.removeprefix("node-"))]))
 
     def close(self):
         self._rpc.stop(0).wait()
