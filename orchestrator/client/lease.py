@@ -13,7 +13,7 @@ log = logging.getLogger("sandloop")
 
 # The service loads the model's tokenizer, and waits for the client's server.
 _REGISTER_TIMEOUT = 300.0
-_GOODBYE_TIMEOUT = 10.0
+_LEAST_TIMEOUT = 10.0
 _RENEWALS_A_LEASE = 4
 
 
@@ -86,7 +86,7 @@ class Lease:
             interrupted = self._connection.interrupted
             # A plain renewal that hangs must leave time for another within the lease.
             is_plain = self._is_held and not interrupted.is_set()
-            wait = self._seconds / _RENEWALS_A_LEASE if is_plain else _REGISTER_TIMEOUT
+            wait = max(self._seconds / _RENEWALS_A_LEASE, _LEAST_TIMEOUT) if is_plain else _REGISTER_TIMEOUT
             interrupted.clear()
             self._is_held = False
             registration = self._registration.model_copy(update={"version": self.version})
@@ -97,7 +97,7 @@ class Lease:
     async def _leave(self) -> None:
         self._is_held = False
         try:
-            await self._connection.send("DELETE", self._path, wait=_GOODBYE_TIMEOUT)
+            await self._connection.send("DELETE", self._path, wait=_LEAST_TIMEOUT)
         except RefusedError as error:
             if error.code not in (Code.NOT_FOUND, Code.NOT_REGISTERED):
                 raise

@@ -198,9 +198,7 @@ class FailureReader:
             self._count(INFRASTRUCTURE, "rollout_failed", event, event.get("detail"))
 
     def _over(self, event: Event) -> None:
-        # A signal is how a service is meant to end.
-        is_stopped_service = self._owners.is_service and event["state"] is State.INTERRUPTED
-        if event["state"] is not State.FINISHED and not is_stopped_service:
+        if event["state"] is not State.FINISHED:
             self._count(FATAL, f"run_{event['state']}", event, event["error"])
         # The next attempt uses the same ids for its episodes, and the same names for its workers.
         self._place_failed_creates()

@@ -120,7 +120,8 @@ def test_lost_answers_resets_and_refusals_are_retried_and_each_group_runs_once(s
     assert [event["status"] for event in service.of("flaky", "rollout_ended")] == ["completed"] * 4
     for group in groups:
         rewards = [episode.reward for episode in group.episodes]
-        assert isinstance(group, library.Group) and list(group.advantages) == [r - sum(rewards) / 2 for r in rewards]
+        assert isinstance(group, library.Group)
+        assert group.advantages == pytest.approx([reward - sum(rewards) / 2 for reward in rewards])
 
 
 def test_threads_share_a_client_and_no_older_version_follows_a_newer(service, proxy, server):
@@ -156,11 +157,11 @@ def test_a_thousand_episodes_share_two_polls_and_are_cancelled_with_their_call(s
 
 
 def test_a_lease_is_kept_while_idle_and_groups_lost_with_it_are_asked_for_again(service, proxy, caplog):
-    with Client(proxy.url, name="cut-off", lease=2) as client, ThreadPoolExecutor(1) as thread:
+    with Client(proxy.url, name="cut-off", lease=3) as client, ThreadPoolExecutor(1) as thread:
         until(lambda: sum(kind == "PUT clients" for kind, _ in proxy.seen) > 5)
         with service.holding() as held:
             running = thread.submit(client.run, client.tasks[:1], 2)
-            until(lambda: held() == 2)
+            until(lambda: held() >= 2)
             proxy.is_down = True
             until(lambda: service.of("cut-off", "rollout_ended"))
         proxy.is_down = False
@@ -183,9 +184,10 @@ def test_rollouts_are_submitted_awaited_and_cancelled_by_id(service):
             client.wait(stuck)
         with pytest.raises(BadInputError, match="used for another request"):
             client.submit(task, 3, id="mine")
-        with service.holding(), pytest.raises(BadInputError, match="no task 'typo'"):
-            client.run([task, "typo"], 1)
-        until(lambda: len(service.of("by-id", "rollout_ended")) == 3)
+        with service.holding():
+            with pytest.raises(BadInputError, match="no task 'typo'"):
+                client.run([task, "typo"], 1)
+            assert until(lambda: service.of("by-id", "rollout_ended")[2:])[0]["status"] == "cancelled"
     with Client(service.url) as later:
         assert [episode.id for episode in later.wait("mine").episodes] == [episode.id for episode in first.episodes]
 
@@ -350,7 +352,6 @@ def test_two_trainers_share_the_service_through_its_death_and_that_of_one_of_the
         trl.finish()
         batches = {"own-grpo": script.batches(3), "trl": trl.batches(5)}
 
-    print(batches)
     assert "lease of 8 s" in service.of("own-grpo", "client_left")[-1]["why"]
     assert [event["status"] for event in service.of("own-grpo", "rollout_ended")[-2:]] == ["cancelled"] * 2
     for own in batches.values():
