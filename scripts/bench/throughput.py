@@ -1,6 +1,8 @@
 """Prints a learner's tokens a second and model FLOPs utilisation, with random weights and Qwen3.5's kinds of layer.
 
 It uses every GPU of this node. With none, it runs a tiny model on the CPU, where there is no peak to compare with.
+Each step has new lengths, as in a real run, since a kernel may pay for each new shape. The last step repeats the
+lengths of the one before, so the difference between the two is that cost.
 """
 
 import argparse
@@ -21,13 +23,29 @@ LARGE = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24
 LARGE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
 TINY = LARGE | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "vocab_size": 1024}
 TINY |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+# Each step's name, and the seed of its lengths. The first compiles kernels and allocates the optimiser's state.
+STEPS = [("warm-up", 0), ("new lengths", 1), ("new lengths", 2), ("new lengths", 3), ("the same lengths", 3)]
 
 
-def batch_of(step: int, episodes: int, length: int) -> Batch:
-    ids = np.random.default_rng(step).integers(0, 1024, (episodes, length)).astype(np.int32)
-    mask = np.arange(length) % 512 >= 256
-    segments = (Segment(one, mask, np.full(length, -12, np.float32), np.zeros_like(one)) for one in ids)
-    return Batch(step, tuple(Sample(segment, 1.0) for segment in segments))
+def varied_lengths(seed: int, packs: int, longest: int) -> list[int]:
+    """From an eighth of `longest` up to it, until they would fill so many packs."""
+    random = np.random.default_rng(seed)
+    lengths: list[int] = []
+    while sum(lengths) < packs * longest:
+        lengths.append(int(random.integers(max(2, longest // 8), longest + 1)))
+    return lengths
+
+
+def batch_of(step: int, lengths: list[int]) -> Batch:
+    """About half of each episode is trained, in turns of 256 tokens that end with the episode."""
+    random = np.random.default_rng(step)
+    samples = []
+    for length in lengths:
+        ids = random.integers(0, 1024, length).astype(np.int32)
+        mask = np.arange(length)[::-1] % 512 < 256
+        mask[0] = False
+        samples.append(Sample(Segment(ids, mask, np.full(length, -12, np.float32), np.zeros_like(ids)), 1.0))
+    return Batch(step, tuple(samples))
 
 
 async def measure(name: str, gpus: int, length: int, split: int) -> None:
@@ -42,11 +60,11 @@ async def measure(name: str, gpus: int, length: int, split: int) -> None:
     with ray_session():
         learners = LearnerGroup(spec, lambda _: {"num_cpus": 0, "num_gpus": min(gpus, 1)})
         await learners.start()
-        for step in (1, 2, 3):  # The first compiles kernels and allocates the optimiser's state.
-            stats = await learners.step(batch_of(step, 2 * count // split, length))
+        for step, (kind, seed) in enumerate(STEPS, 1):
+            stats = await learners.step(batch_of(step, varied_lengths(seed, 4 * count // split, length)))
             used = f"{stats['learner/mfu']:.1%}" if "learner/mfu" in stats else "unknown on this device"
             speed = f"{stats['learner/tokens_per_s']:,.0f} tokens a second, {stats['learner/tflops']:.3g} TFLOPs a rank"
-            print(f"step {step}: {speed}, model FLOPs utilisation {used}")
+            print(f"step {step}, {kind}: {speed}, model FLOPs utilisation {used}")
         await learners.close()
 
 
@@ -54,7 +72,7 @@ def main() -> None:
     found = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a real model, in place of the random one")
-    parser.add_argument("--tokens", type=int, default=32_768 if found else 1024, help="in each episode")
+    parser.add_argument("--tokens", type=int, default=32_768 if found else 1024, help="in the longest episode")
     parser.add_argument("--sequence-parallel", type=int, default=1)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -514,8 +514,10 @@ def test_three_ranks_share_the_work_unevenly(ranks, model_of, architecture, stag
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "split"), [("awkward", 2), ("lopsided", 2), ("awkward", 4)])
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "architecture", ["qwen3", "qwen3_5_text", *(pytest.param(one, marks=pytest.mark.exhaustive) for one in MIXTURES)]
+)
 def test_four_ranks_split_sequences_and_the_batch_at_once(ranks, model_of, architecture, kind, split):
-    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8} if architecture == "qwen3_5_text" else {}
+    heads = {"linear_num_key_heads": 4, "linear_num_value_heads": 8} if architecture.startswith("qwen3_5") else {}
     settings = {"count": 4, "zero_stage": 3, "sequence_parallel": split, "gradient_checkpointing": True}
     assert_equals_reference(ranks, model_of(architecture, **heads), kind, **settings)

@@ -14,6 +14,7 @@ from sandloop.actors.modeling import attention, varlen
 from sandloop.actors.modeling.attention import Branch, TreeLayout
 from sandloop.actors.modeling.settings import Hardware, ModelSettings
 from sandloop.actors.records import Sample, Segment
+from tests.actors.engines.test_batcher import add, assert_exact, drain, new_batcher
 from tests.support.learning import TEMPERATURE, awkward_batch
 from tests.support.models import plain_logprobs, plain_model, save_tiny_model
 
@@ -113,6 +114,16 @@ def test_a_pack_takes_one_call_of_flash_attention_a_layer_and_a_shared_prefix_is
     assert (len(pack.tokens) < 1000) == (architecture == "glm4_moe")
     expected = [plain_logprobs(model, s.segment.token_ids, TEMPERATURE)[s.segment.loss_mask[1:]] for s in samples]
     torch.testing.assert_close(logprobs.sort().values, torch.cat(expected).sort().values, atol=1e-4, rtol=0)
+
+
+def test_the_transformers_engine_decodes_exactly_through_flash_attention(tiny_model, flash_calls, monkeypatch):
+    monkeypatch.setattr(attention, "_blocks", lambda _: [])  # Only a CPU joins branches into masked blocks.
+    batcher = new_batcher(tiny_model)
+    jobs = [add(batcher, range(length), seed=length) for length in (50, 40, 1)]
+    drain(batcher)
+    assert sum(flash_calls) == 2 * batcher.tokens_computed
+    for job in jobs:
+        assert_exact(plain_model(tiny_model), job)
 
 
 @pytest.mark.parametrize(
