@@ -34,7 +34,7 @@ _OF_BATCHES = (
 )
 _BOOKKEEPING = (
     *("format", "run.dir", "run.accept_changes", "run.export_every", "run.max_episodes_size"),
-    *("checkpoint.*", "wandb.*", "watchdog.*"),
+    *("checkpoint.*", "wandb.*", "watchdog.*", "serve.*"),
 )
 _PATHS = (
     "model.name",
