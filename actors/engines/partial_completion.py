@@ -8,6 +8,7 @@ from tokenizers.decoders import DecodeStream
 
 from sandloop.actors.engines.fences import FirstBlock
 from sandloop.actors.engines.protocol import Completion, Request
+from sandloop.actors.engines.reasoning import AnswerFilter
 
 
 class PartialCompletion:
@@ -16,9 +17,10 @@ class PartialCompletion:
     def __init__(self, request: Request, tokenizer: Tokenizer, end_ids: frozenset[int]) -> None:
         self._max_tokens = request.max_tokens
         self._tokenizer = tokenizer
-        self._end_ids = end_ids
+        self._end_ids = end_ids | request.end_ids
         self._decoder = DecodeStream(skip_special_tokens=False)
         self._text_stops = _text_stops(request)
+        self._answer = AnswerFilter(request.reasoning) if request.reasoning else None
         self._stopped = False
         self.ids: list[int] = []
         self._logprobs: list[float] = []
@@ -36,6 +38,8 @@ class PartialCompletion:
         if not self._text_stops:
             return False
         text = self._decoder.step(self._tokenizer, token)
+        if text and self._answer:
+            text = self._answer.answer_in(text)
         if not text:  # As when the token ends in the middle of a character.
             return False
         return any(stop.ends_with(text) for stop in self._text_stops)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from sandloop.actors.engines.reasoning import Reasoning
 from sandloop.actors.errors import RunError
 from sandloop.actors.records import BroadcastStage, WeightBucket
 
@@ -52,6 +53,10 @@ class Request:
     stop_after_block: bool = False
     """The reply ends where its first fenced block does. An engine may ignore this and go by `stop_after`, which
     then names the next possible end: it is asked to go on if that was too early."""
+    reasoning: Reasoning | None = None
+    """With it, the stops above count only once the reply's reasoning is over."""
+    end_ids: frozenset[int] = frozenset()
+    """Tokens that end the reply besides the vocabulary's own: those with which the chat template ends a turn."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -13,7 +13,7 @@ from sandloop.actors.records import WeightBucket
 
 _START = "<|im_start|>"
 _END = "<|im_end|>"
-_TEMPLATE = (
+SCRIPT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
@@ -27,7 +27,7 @@ def byte_vocabulary() -> Vocabulary:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([_START, _END])
     end_ids = frozenset(tokenizer.encode(_END).ids)
-    return Vocabulary(tokenizer.to_str(), _TEMPLATE, end_ids, {"eos_token": _END}, has_model=False)
+    return Vocabulary(tokenizer.to_str(), SCRIPT_TEMPLATE, end_ids, {"eos_token": _END}, has_model=False)
 
 
 class ScriptedEngine:

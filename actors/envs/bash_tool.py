@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from sandloop.actors.engines.fences import SHELLS
+from sandloop.actors.engines.fences import FENCE, SHELLS
 from sandloop.actors.records import Message
 from sandloop.actors.sandboxes.protocol import CommandResult
 from sandloop.actors.tokens.generate import Reply
@@ -48,6 +48,8 @@ class ActionFormat:
     how: str
     other_tools: tuple[dict[str, Any], ...] = ()
     """Those besides bash. Without tool calls, each is used by a fenced block that bears its name."""
+    blocks: Literal["any", "alone", "none"] = "none"
+    """Which fenced block is the action of a reply without a call: its first, one that is all of the reply, or none."""
 
     @property
     def system_prompt(self) -> str:
@@ -59,6 +61,10 @@ class ActionFormat:
 
     def with_tools(self, others: Sequence[dict[str, Any]]) -> "ActionFormat":
         return replace(self, tools=self.tools and (*self.tools, *others), other_tools=tuple(others))
+
+    def with_blocks_too(self, opening: Sequence[Message]) -> "ActionFormat":
+        """For a model that has tool calls and answers with a block, by itself or since the system prompt asks it to."""
+        return replace(self, blocks="any" if f"{FENCE}bash" in str(opening[0]["content"]) else "alone")
 
     def opening(self, messages: Sequence[Message]) -> list[Message]:
         """With its system prompt, unless they have one. Tools that no template will describe are added to either."""
@@ -72,7 +78,7 @@ class ActionFormat:
 
 
 TOOLS = ActionFormat((BASH_TOOL,), "tool", "Call the bash tool to run a command.")
-FENCED = ActionFormat(None, "user", "Reply with one command in a fenced block that starts with ```bash.")
+FENCED = ActionFormat(None, "user", "Reply with one command in a fenced block that starts with ```bash.", blocks="any")
 
 
 def actions_in(reply: Reply, action_format: ActionFormat) -> list[str | ToolCall]:
@@ -81,7 +87,7 @@ def actions_in(reply: Reply, action_format: ActionFormat) -> list[str | ToolCall
         raise MalformedCallError(reply.malformed)
     others = action_format.other_names
     actions = [call if call.name in others else _command_of(call) for call in reply.tool_calls]
-    if not actions and not action_format.tools:
+    if not actions and (action_format.blocks == "any" or (action_format.blocks == "alone" and _is_one_block(reply))):
         actions = _first_block(reply, others)
     if not actions:
         raise MalformedCallError("Your reply was cut off." if reply.truncated else "Your reply has no command.")
@@ -89,6 +95,13 @@ def actions_in(reply: Reply, action_format: ActionFormat) -> list[str | ToolCall
         raise MalformedCallError("A command cannot contain a NUL character.")
     # A lone surrogate, which JSON can carry, could not be sent to the sandbox.
     return [action.encode(errors="replace").decode() if isinstance(action, str) else action for action in actions]
+
+
+def _is_one_block(reply: Reply) -> bool:
+    """A block among prose may be only an example. So may one that names no language."""
+    text = reply.text.strip()
+    blocks = fenced_blocks(text, unnamed="bash", cut_short=reply.truncated)
+    return len(blocks) == 1 and bool(blocks[0].language) and text.startswith(FENCE) and text.endswith(FENCE)
 
 
 def _first_block(reply: Reply, tool_names: Sequence[str]) -> list[str | ToolCall]:

@@ -36,7 +36,7 @@ class EnvSettings(Settings):
     )
     episode_timeout: Duration = Field(6 * 3600, description="An episode that takes longer than this is excluded.")
     action_format: Literal["auto", "tools", "fenced"] = Field(
-        "auto", description="How the model gives commands. `auto` uses tool calls if its chat template has them."
+        "auto", description="How the model gives commands. `auto` uses tool calls if its template's can be read back."
     )
     on_malformed_call: Literal["tell", "end"] = Field(
         "tell", description="After a reply with no valid action: tell the model and go on, or end the episode."

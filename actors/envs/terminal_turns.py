@@ -11,7 +11,7 @@ from sandloop.actors.envs.tools import OwnEnvironment, Toolbox, ToolError
 from sandloop.actors.errors import EpisodeError, OutOfTokensError
 from sandloop.actors.records import Outcome, Task, Turn
 from sandloop.actors.sandboxes.protocol import CommandResult
-from sandloop.actors.tokens.generate import Generate
+from sandloop.actors.tokens.generate import Generate, Options
 from sandloop.actors.tokens.tool_calls import MalformedCallError, ToolCall
 
 
@@ -48,10 +48,13 @@ class Terminal(OwnEnvironment):
         action_format = (TOOLS if _uses_tool_calls(settings, generate) else FENCED).with_tools(self._toolbox.schemas)
         role = action_format.observation_role
         self.messages = action_format.opening(self.messages)
+        options: Options = {"tools": action_format.tools, "stop_after_block": not action_format.tools}
+        if settings.action_format == "auto" and action_format.tools:
+            action_format = action_format.with_blocks_too(self.messages)
+        elif settings.action_format == "auto":
+            options["for_lack_of_tools"] = True
         for _ in range(settings.max_turns_for(self.task)):
-            self.last_reply = await generate(
-                self.messages, tools=action_format.tools, stop_after_block=not action_format.tools
-            )
+            self.last_reply = await generate(self.messages, **options)
             self.messages.append(self.last_reply.message)
             try:
                 actions = actions_in(self.last_reply, action_format)

@@ -48,11 +48,11 @@ class TokenCache:
             return self._replies.get(content)
         return None
 
-    def encoded(self, encode: Callable[..., list[int]], messages: Sequence[Message], tools: Tools | None) -> Ids:
-        """`encode(messages, tools)`, which is called only the first time."""
-        key = hashlib.blake2b(ascii((encode.__name__, messages, tools)).encode(), digest_size=16).digest()
+    def encoded(self, encode: Callable[..., list[int]], *arguments: object) -> Ids:
+        """`encode(*arguments)`, which is called only the first time."""
+        key = hashlib.blake2b(ascii((encode.__name__, arguments)).encode(), digest_size=16).digest()
         if key not in self._encoded:
-            self._encoded[key] = np.array(encode(messages, tools), np.int32)
+            self._encoded[key] = np.array(encode(*arguments), np.int32)
         return self._encoded[key]
 
 
@@ -77,28 +77,29 @@ class Conversation:
         for index in range(known + 1, len(messages) - 1):
             sampled = self._cache.sampled_ids(messages[index])
             if sampled is not None:
-                pieces.append(self._encode(messages[start:index], after=pieces))
+                pieces.append(self._encode(messages[:index], start, after=pieces))
                 pieces.append(sampled)
                 start = index + 1
                 reply_ends[start] = sum(map(len, pieces))
-        pieces.append(self._encode(messages[start:], after=pieces))
+        pieces.append(self._encode(messages, start, after=pieces))
         # Copies, since the caller may change its messages later.
         added = [dict(message) for message in messages[known:]]
         return Prompt(np.concatenate(pieces), (*self.segment.messages, *added), reply_ends)
 
-    def _encode(self, messages: Sequence[Message], after: list[Ids]) -> Ids:
-        """The template's tokens for the messages that lead up to a reply. `after` is empty, or ends with a reply."""
+    def _encode(self, messages: Sequence[Message], start: int, after: list[Ids]) -> Ids:
+        """The template's tokens for the messages from `start` on. `after` is empty, or ends with the reply before."""
+        template = self._template
         if not after:
-            return self._cache.encoded(self._template.opening, messages, self._tools)
-        ids = self._cache.encoded(self._template.continuation, messages, self._tools)
-        # These start with the end token of the reply before. It stays, masked, only if that reply stopped without one.
-        was_sampled = ids.size and ids[0] == after[-1][-1] and ids[0] in self._template.vocabulary.end_ids
-        return ids[1:] if was_sampled else ids
+            return self._cache.encoded(template.opening, messages, self._tools)
+        last_id = int(after[-1][-1]) if after[-1].size else None
+        end_id = last_id if last_id in template.end_ids else None
+        ending = template.ending_of(messages[start - 1]["content"], end_id, messages[start:], self._tools)
+        return self._cache.encoded(template.continuation, messages[start:], self._tools, ending)
 
     def text_of(self, completion: Completion) -> str:
         """Without its end token."""
         ids = completion.token_ids.tolist()
-        if ids and ids[-1] in self._template.vocabulary.end_ids:
+        if ids and ids[-1] in self._template.end_ids:
             ids = ids[:-1]
         return self._template.decode(ids)
 

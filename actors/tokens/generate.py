@@ -46,11 +46,13 @@ class Options(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     max_tokens: int
     stop: Sequence[str]
-    """The reply ends at the first of any of these."""
+    """The reply ends at the first of any of these. Like the two below, they are not sought in the reasoning."""
     stop_after: Sequence[str]
     """The reply ends once all of these have appeared, in order."""
     stop_after_block: bool
     """In place of `stop_after`: the reply ends where its first fenced block does, whatever fences that holds."""
+    for_lack_of_tools: bool
+    """Whether the prompt asks for fenced blocks only because `has_tools` is false. The user is then told why."""
     train: bool
     """False for a call that is no action, such as a summary. Only such a call may set the options below."""
     temperature: float

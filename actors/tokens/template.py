@@ -1,47 +1,30 @@
 """Renders a chat template and encodes the result, without letting message text turn into control tokens."""
 
 import json
+import logging
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NoReturn
+from itertools import takewhile
+from typing import Any
 
-from jinja2 import TemplateError
-from jinja2.ext import loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from sandloop.actors.engines.protocol import Vocabulary
-from sandloop.actors.errors import TaskBrokenError
+from sandloop.actors.engines.scripted import SCRIPT_TEMPLATE
 from sandloop.actors.records import Message
-from sandloop.actors.tokens.tool_calls import ToolCall, ToolFormat, written
+from sandloop.actors.tokens.message_rules import with_arguments_read
+from sandloop.actors.tokens.proof import first_of, prove
+from sandloop.actors.tokens.rendering import Renderer
+from sandloop.actors.tokens.rendering import Tools as Tools
+from sandloop.actors.tokens.tool_calls import ToolCall, written
 
-Tools = Sequence[Mapping[str, Any]]
+log = logging.getLogger("sandloop")
 
-_REPLY = "sandloop-stand-in-reply"
-# These tags only mark spans for supervised training.
-_GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
-_HOW_TO_CALL = """You have these tools:
-{tools}
-To use one, write:
-<tool_call>
-{{"name": "NAME", "arguments": {{"PARAMETER": "VALUE"}}}}
-</tool_call>"""
-
-
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _arguments_of(function: Mapping[str, Any]) -> Mapping[str, Any]:
-    arguments = function.get("arguments") or {}
-    return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
+_HOW_TO_CALL = "You have these tools:\n{tools}\nTo use one, write:\n{example}"
+_EXAMPLE_CALL = written(ToolCall("NAME", {"PARAMETER": "VALUE"}))
 
 
 def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:
@@ -50,34 +33,20 @@ def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:
     return re.compile(f"({choices})")
 
 
-def _with_tools_described(messages: Sequence[Message], tools: Tools) -> list[Message]:
-    """For a template with no tool calls that we can read: the system prompt describes them, in the JSON form."""
-    how = _HOW_TO_CALL.format(
-        tools="\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    )
-    if messages and messages[0]["role"] == "system":
-        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{how}"}, *messages[1:]]
-    return [{"role": "system", "content": how}, *messages]
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """All that a template needs to know of a reply to write what follows it."""
 
-
-def _with_results_from_the_user(messages: Sequence[Message]) -> list[Message]:
-    """For the same templates: tool results as user messages, joined, since many want the roles to alternate."""
-    joined: list[Message] = []
-    for message in messages:
-        text = f"Result:\n{message['content']}" if message["role"] == "tool" else message["content"]
-        if message["role"] not in ("tool", "user"):
-            joined.append(message)
-        elif joined and joined[-1]["role"] == "user":
-            joined[-1] = {"role": "user", "content": f"{joined[-1]['content']}\n\n{text}"}
-        else:
-            joined.append({"role": "user", "content": text})
-    return joined
+    end_id: int | None = None
+    """None if the reply stopped without an end token."""
+    called: tuple[str, ...] = ()
+    """The names of the tools whose results follow."""
 
 
 class ChatTemplate:
-    """A model's chat template and tokenizer: messages in, token ids out. Each env worker has one.
+    """A model's chat template and tokenizer: messages in, token ids out. An env worker has one for each model.
 
-    It renders as transformers does. That library is not used, because it would load torch into every env worker.
+    It proves the model's `dialect` when it is made.
     Where a message spells a control token, it is *shielded*: a random mark splits the spelling until it is encoded.
     """
 
@@ -93,23 +62,26 @@ class ChatTemplate:
         self._markers = _any_of(markers)
         self._special = _any_of([token.content for token in added.values() if token.special])
         self._shield = f"\ue000{secrets.token_hex(8)}"
-        self._stand_in_reply = f"{_REPLY}-{secrets.token_hex(8)}"
-        jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
-        jinja.filters["tojson"] = _to_json
-        jinja.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
-        source = _GENERATION_TAG.sub(
-            lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", vocabulary.chat_template
-        )
-        self._template = jinja.from_string(source, globals={**vocabulary.special_tokens, **(variables or {})})
+        self._stand_in_reply = f"sandloop-stand-in-reply-{secrets.token_hex(8)}"
+        self._renderer = Renderer(vocabulary.chat_template, {**vocabulary.special_tokens, **(variables or {})})
+        declared_ends = [added[token_id].content for token_id in vocabulary.end_ids if token_id in added]
+        self._found = prove(self._renderer, frozenset(markers), declared_ends)
+        self.dialect = self._found.dialect
+        self.end_ids = vocabulary.end_ids | {self._added_ids[token] for token in self._found.ends}
+        """The model's own, and those with which its template ends a turn."""
+        self._told: set[str] = set()
 
-    @cached_property
-    def tool_format(self) -> ToolFormat | None:
-        """Found by trying, since some templates drop tools without a word."""
-        tool = {"type": "function", "function": {"name": _REPLY, "description": "", "parameters": {"properties": {}}}}
-        text = self._render([{"role": "user", "content": "."}], [tool])
-        if _REPLY not in text or "<tool_call>" not in text:
-            return None
-        return "xml" if "<function=" in text else "json"
+    @property
+    def tool_format(self) -> str | None:
+        """The name of the form in which the template writes tool calls. None if none was proved."""
+        return None if self._found.no_calls_because else self.dialect.calls.name
+
+    def tell_of_fallback(self, consequence: str) -> None:
+        """Says once why the model's own tool calls are not used. A script is no model, and has none to miss."""
+        why = self._found.no_calls_because
+        if why and consequence not in self._told and self.vocabulary.chat_template != SCRIPT_TEMPLATE:
+            self._told.add(consequence)
+            log.warning("The model's chat template %s, so %s.", why, consequence)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))
@@ -117,41 +89,78 @@ class ChatTemplate:
     def opening(self, messages: Sequence[Message], tools: Tools | None) -> list[int]:
         """The prompt for the first reply. Its author may use markers such as `<think>`, but no special token."""
         shielded = [self._shielded(m, self._markers if m["role"] == "tool" else self._special) for m in messages]
-        if tools and not self.tool_format:
-            shielded = _with_tools_described(_with_results_from_the_user(shielded), tools)
-            tools = None
-            shielded[0] = self._shielded(shielded[0], self._special)
-        return self._encode(self._render(shielded, self._shielded_texts(tools, self._special)))
+        shielded_tools = self._shielded_texts(tools, self._special)
+        if tools and not self._describes_tools:
+            shielded = self._with_tools_described(shielded, shielded_tools)
+        return self._encode(self._render(shielded, shielded_tools))
 
-    def continuation(self, messages: Sequence[Message], tools: Tools | None) -> list[int]:
-        """All that follows a reply's text, from its end token to the start of the next reply.
+    def ending_of(self, text: str, end_id: int | None, following: Sequence[Message], tools: Tools | None) -> Ending:
+        """Of a reply with this text. Its calls matter only if results follow it."""
+        results = len(list(takewhile(lambda message: message["role"] == "tool", following)))
+        if not (tools and self.tool_format and results):
+            return Ending(end_id)
+        called = tuple(call.name for call in self.dialect.read(text).tool_calls[:results])
+        awaits_a_result = end_id is not None and self.decode([end_id]) in self.dialect.calls.ends
+        if awaits_a_result and not called:
+            # The call was malformed, but only a result can follow that token.
+            names = [str(tool.get("function", tool).get("name")) for tool in tools]
+            called = (max(names, key=text.rfind),)
+        return Ending(end_id, called)
+
+    def continuation(self, messages: Sequence[Message], tools: Tools | None, ending: Ending) -> list[int]:
+        """All that follows a reply, up to the start of the next. It ends the turn, unless the reply did so itself.
 
         It is rendered after a stand-in history: templates rewrite earlier turns, and the real ones must stay as they
         were sampled. The cost does not grow with the conversation either.
         """
-        stand_in = [{"role": "user", "content": "."}, {"role": "assistant", "content": self._stand_in_reply}]
+        stand_in = [{"role": "user", "content": "."}, self._stand_in(ending.called)]
         shielded = [self._shielded(message, self._markers) for message in messages]
-        if tools and not self.tool_format:
-            shielded = _with_results_from_the_user(shielded)
-            tools = None
-        text = self._render([*stand_in, *shielded], tools)
-        return self._encode(text.partition(self._stand_in_reply)[2])
+        text = self._render([*stand_in, *shielded], tools).rpartition(self._stand_in_reply)[2]
+        if "tool_calls" in stand_in[1]:
+            text = text[first_of(self._found.ends, text) :]
+        elif ending.end_id is not None:
+            text = text.removeprefix(self._found.closing)
+        ids = self._encode(text)
+        return ids[1:] if ids and self._stands_for(ending.end_id, ids[0]) else ids
+
+    def _stand_in(self, called: Sequence[str]) -> Message:
+        rules = self._found.rules
+        if not called or rules.calls_as == "content":
+            return {"role": "assistant", "content": self._stand_in_reply}
+        names = self._shielded_texts(called if rules.takes_several_calls else called[:1], self._markers)
+        calls = [{"name": name, "arguments": {"text": self._stand_in_reply}} for name in names]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+
+    def _stands_for(self, sampled_id: int | None, written_id: int) -> bool:
+        if sampled_id is None or sampled_id == written_id:
+            return sampled_id is not None
+        return self.dialect.ends.get(self.decode([sampled_id])) == self.decode([written_id])
+
+    @property
+    def _describes_tools(self) -> bool:
+        return bool(self.tool_format) and not self._found.example_call
+
+    def _with_tools_described(self, messages: Sequence[Message], tools: Tools) -> list[Message]:
+        """In the system prompt, with a call in the template's own form if it has one, and else in Qwen's."""
+        how = _HOW_TO_CALL.format(
+            tools="\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools),
+            example=self._found.example_call or self._shielded_texts(_EXAMPLE_CALL, self._special),
+        )
+        if messages and messages[0]["role"] == "system":
+            return [{"role": "system", "content": f"{messages[0]['content']}\n\n{how}"}, *messages[1:]]
+        return [{"role": "system", "content": how}, *messages]
 
     def _render(self, messages: Sequence[Message], tools: Tools | None) -> str:
-        try:
-            return self._template.render(messages=messages, tools=tools, add_generation_prompt=True)
-        except Exception as error:  # A template is a program, and an odd tool can make it fail in any way.
-            raise TaskBrokenError(f"the model's chat template refuses these messages: {error}") from error
+        rules = self._found.rules
+        if tools and not self.tool_format:  # Results then come from the user, all in one message.
+            rules = replace(rules, takes_lone_results=False, takes_users_in_a_row=False)
+        return self._renderer.render(rules.fit(messages), tools if self._describes_tools else None)
 
     def _shielded(self, message: Message, tokens: re.Pattern[str]) -> Message:
-        """Calls that the model did not write in this episode become text, since some templates would drop them."""
-        shielded = {key: self._shielded_texts(value, tokens) for key, value in message.items()}
-        functions = [call.get("function", call) for call in shielded.pop("tool_calls", None) or ()]
-        calls = [ToolCall(function["name"], _arguments_of(function)) for function in functions]
-        if calls:
-            texts = [shielded.get("content"), *(written(call, self.tool_format or "json") for call in calls)]
-            shielded["content"] = self._shielded_texts("\n".join(filter(None, texts)), self._special)
-        return shielded
+        """Arguments in JSON text are read first, since an escape in them could spell a token."""
+        if message.get("tool_calls"):
+            message = {**message, "tool_calls": [with_arguments_read(call) for call in message["tool_calls"]]}
+        return {key: self._shielded_texts(value, tokens) for key, value in message.items()}
 
     def _shielded_texts(self, value: Any, tokens: re.Pattern[str]) -> Any:
         """Breaks each token's spelling, so that neither the template nor the tokenizer recognises it."""

@@ -1,38 +1,20 @@
-"""Reads the actions in a reply: tool calls in Qwen's JSON or XML form, or fenced blocks."""
+"""Reads the actions in a text whose model is not known: tool calls in Qwen's forms, or fenced blocks."""
 
 import contextlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from sandloop.actors.engines.fences import FENCE, SHELLS, block_opened_by
-
-ToolFormat = Literal["json", "xml"]
+from sandloop.actors.tokens.call_bodies import python_literal
+from sandloop.actors.tokens.call_forms import QWEN_JSON
+from sandloop.actors.tokens.call_reader import MalformedCallError as MalformedCallError
+from sandloop.actors.tokens.call_reader import ToolCall as ToolCall
+from sandloop.actors.tokens.reasoning import THINK
 
 FENCE_STOP = ("```", "\n```")
 """The `stop_after` that ends a reply at the first line that may close a block."""
-
-_CALL_START = "<tool_call>"
-_CALL_END = "</tool_call>"
-_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
-_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
-_FUNCTION_END = re.compile(rf"\s*</function>\s*{_CALL_END}")
-_SPACE = re.compile(r"\s*")
-
-
-class MalformedCallError(ValueError):
-    """Its message is written for the model to read."""
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    """One call of a tool, as the model wrote it. Nothing has checked the name or the arguments."""
-
-    name: str
-    arguments: Mapping[str, Any]
-    """In the XML form every value is a string."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,74 +28,17 @@ class FencedBlock:
 
 def split_reasoning(text: str) -> tuple[str, str]:
     """The reasoning, and the rest. What a model wrote while thinking is not an action."""
-    reasoning, closed, answer = text.partition("</think>")
-    if closed or text.lstrip().startswith("<think>"):
-        return reasoning.strip().removeprefix("<think>").strip(), answer
-    return "", text
+    return THINK.split(text)
 
 
-def before_tool_calls(text: str) -> str:
-    return text.partition(_CALL_START)[0]
-
-
-def written(call: ToolCall, form: ToolFormat) -> str:
-    """As the model would write it."""
-    if form == "json":
-        body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
-    else:
-        values = {n: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for n, v in call.arguments.items()}
-        parameters = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
-        body = f"<function={call.name}>\n{parameters}</function>"
-    return f"{_CALL_START}\n{body}\n{_CALL_END}"
+def written(call: ToolCall) -> str:
+    """In Qwen's JSON form."""
+    body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{body}\n</tool_call>"
 
 
 def parse_tool_calls(text: str) -> list[ToolCall]:
-    calls = []
-    position = 0
-    while (start := text.find(_CALL_START, position)) >= 0:
-        start += len(_CALL_START)
-        function = _FUNCTION.match(text, start)
-        call, position = _parse_xml(text, function) if function else _parse_json(text, start)
-        calls.append(call)
-    return calls
-
-
-def _skip_space(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position
-
-
-def _parse_json(text: str, start: int) -> tuple[ToolCall, int]:
-    # Decoding first, and looking for the end tag after, lets an argument contain that tag.
-    decoder = json.JSONDecoder(strict=False)
-    try:
-        call, end = decoder.raw_decode(text, _skip_space(text, start))
-        arguments = call.get("arguments", {}) if isinstance(call, dict) else None
-        if isinstance(arguments, str):
-            arguments = decoder.decode(arguments)
-    except (ValueError, RecursionError) as error:
-        raise MalformedCallError(f"The tool call is not valid JSON: {error}.") from None
-    if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
-        raise MalformedCallError('A tool call needs a "name" and an object of "arguments".')
-    end = _skip_space(text, end)
-    if not text.startswith(_CALL_END, end):
-        raise MalformedCallError(f"The tool call does not end with {_CALL_END}.")
-    return ToolCall(call["name"], arguments), end
-
-
-def _parse_xml(text: str, function: re.Match[str]) -> tuple[ToolCall, int]:
-    arguments = {}
-    position = function.end()
-    while parameter := _PARAMETER.match(text, position):
-        end = text.find("</parameter>", parameter.end())
-        if end < 0:
-            raise MalformedCallError(f"The parameter {parameter[1]} does not end with </parameter>.")
-        arguments[parameter[1]] = text[parameter.end() : end].removeprefix("\n").removesuffix("\n")
-        position = end + len("</parameter>")
-    closing = _FUNCTION_END.match(text, position)
-    if not closing:
-        raise MalformedCallError(f"The tool call does not end with </function> and {_CALL_END}.")
-    return ToolCall(function[1], arguments), closing.end()
+    return QWEN_JSON.read(text)
 
 
 def fenced_blocks(text: str, unnamed: str = "python", cut_short: bool = False) -> list[FencedBlock]:
@@ -157,7 +82,7 @@ def _likeliest_end(lines: list[str], start: int, language: str) -> int:
 
 
 def with_declared_types(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> ToolCall:
-    """The XML form gives every value as text. Those that the tool declares otherwise are read as JSON."""
+    """Some forms give every value as text. Those that the tool declares otherwise are read as JSON, or as Python."""
     functions = (tool.get("function", tool) for tool in tools)
     declared = next(
         (one.get("parameters", {}).get("properties") for one in functions if one["name"] == call.name), None
@@ -166,9 +91,16 @@ def with_declared_types(call: ToolCall, tools: Sequence[Mapping[str, Any]]) -> T
     for name, value in call.arguments.items():
         schema = declared.get(name) if isinstance(declared, dict) else None
         if isinstance(value, str) and isinstance(schema, dict) and not _takes_text(schema):
-            with contextlib.suppress(ValueError, RecursionError):
-                arguments[name] = json.loads(value.lower() if value in ("True", "False") else value)
+            with contextlib.suppress(ValueError):
+                arguments[name] = _value_of(value)
     return ToolCall(call.name, arguments)
+
+
+def _value_of(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return python_literal(text)
 
 
 def _takes_text(schema: Mapping[str, Any]) -> bool:

@@ -11,14 +11,15 @@ from pydantic import Field, ValidationError
 
 from sandloop.actors.engines.fences import FirstBlock
 from sandloop.actors.engines.protocol import Completion, Request
+from sandloop.actors.engines.reasoning import Reasoning
 from sandloop.actors.errors import ActorLostError, EngineLostError, OutOfTokensError, PromptTooLongError, TooLongError
 from sandloop.actors.records import Assignment, Message, Segment
 from sandloop.actors.recovery.log import EpisodeLog
 from sandloop.actors.settings import Settings
-from sandloop.actors.tokens.conversation import Conversation, Prompt, TokenCache
+from sandloop.actors.tokens.conversation import Conversation, Ids, Prompt, TokenCache
 from sandloop.actors.tokens.generate import Options, Reply
 from sandloop.actors.tokens.template import ChatTemplate, Tools
-from sandloop.actors.tokens.tool_calls import FENCE_STOP, MalformedCallError, parse_tool_calls, split_reasoning
+from sandloop.actors.tokens.tool_calls import FENCE_STOP
 from sandloop.actors.worker.settings import RolloutSettings
 
 # Text with more characters than this for each token of the limit is refused unread: encoding it would hold up the
@@ -26,6 +27,10 @@ from sandloop.actors.worker.settings import RolloutSettings
 _MOST_CHARACTERS = 32
 # Below this a call is greedy, since dividing by its temperature would overflow.
 _LOWEST_TEMPERATURE = 0.01
+# Enough for the longest mark that opens reasoning, at one byte a token.
+_PROMPT_END_TOKENS = 32
+_FENCED_INSTEAD = 'commands are asked for in fenced blocks. Set env.action_format to "fenced" to choose that yourself'
+_DESCRIBED_INSTEAD = "the tools are described in the system prompt, and the model is asked to call them in JSON"
 _Text = Annotated[str, Field(min_length=1)]
 
 
@@ -52,7 +57,7 @@ class AllOptions(_TrainableOptions):
 
 
 def checked_options(options: Options) -> AllOptions:
-    given = {name: value for name, value in options.items() if name not in ("tools", "train")}
+    given = {name: value for name, value in options.items() if name not in ("tools", "train", "for_lack_of_tools")}
     for name in ("stop", "stop_after"):
         if isinstance(given.get(name), str):
             given[name] = [given[name]]
@@ -144,6 +149,8 @@ class Policy:
         overrides = checked_options(options)
         tools = options.get("tools") or None
         train = options.get("train", True)
+        if tools or options.get("for_lack_of_tools"):
+            self._template.tell_of_fallback(_DESCRIBED_INSTEAD if tools else _FENCED_INSTEAD)
         conversation = self._conversation_for(messages, tools, train)
         prompt = self._prompt(conversation, messages, tools, train)
         if train and not self._turns:
@@ -195,6 +202,7 @@ class Policy:
                 max_tokens=request.max_tokens - sampled,
                 stop_after=("`",),
                 stop_after_block=False,
+                reasoning=None,
                 seed=request.seed ^ sampled,
             )
             more = await self._engines.generate(self._assignment.engine, rest)
@@ -210,9 +218,9 @@ class Policy:
 
     def _stopped_inside_a_block(self, request: Request, completion: Completion) -> bool:
         ids = completion.token_ids.tolist()
-        if completion.truncated or not ids or ids[-1] in self._template.vocabulary.end_ids:
+        if completion.truncated or not ids or ids[-1] in self._template.end_ids:
             return False
-        text = self._template.decode(ids)
+        text = _answer_in(self._template.decode(ids), request)
         at_a_fence = "`" in self._template.decode(ids[-1:]) and not any(stop in text for stop in request.stop)
         return at_a_fence and not FirstBlock().ends_with(text)
 
@@ -268,6 +276,8 @@ class Policy:
             stop_after=FENCE_STOP if overrides.stop_after_block else overrides.stop_after,
             stop_after_block=overrides.stop_after_block,
             stop=overrides.stop,
+            reasoning=self._reasoning_to_skip(prompt, overrides),
+            end_ids=self._template.end_ids - self._template.vocabulary.end_ids,
             seed=seed,
             cache_version=self._assignment.version,
             turn=self._turns,
@@ -276,20 +286,40 @@ class Policy:
             ),
         )
 
+    def _reasoning_to_skip(self, prompt: Prompt, overrides: AllOptions) -> Reasoning | None:
+        """None if the caller wants the reply to stop where its reasoning does."""
+        reasoning = self._template.dialect.reasoning.after(self._end_of(prompt.token_ids))
+        if any(reasoning.closes in stop for stop in (*overrides.stop, *overrides.stop_after)):
+            return None
+        return reasoning
+
+    def _end_of(self, prompt_ids: Ids) -> str:
+        return self._template.decode(prompt_ids[-_PROMPT_END_TOKENS:].tolist())
+
     def _read(self, message: Message, request: Request, completion: Completion, tools: Tools | None) -> Reply:
         content = message["content"]
-        stopped_at = min((stop for stop in request.stop if stop in content), key=content.index, default=None)
-        content = content.partition(stopped_at)[0] if stopped_at else content
-        # Some templates open the reasoning themselves.
-        thinking = self._template.decode(request.prompt_ids[-8:].tolist()).rstrip().endswith("<think>")
-        reasoning, text = split_reasoning("<think>" + content if thinking else content)
-        sizes = len(request.prompt_ids), len(completion.token_ids)
-        reply = Reply(text, message, (), None, completion.truncated, reasoning, stopped_at, *sizes)
-        try:
-            calls = tuple(parse_tool_calls(text)) if tools else ()
-            return replace(reply, tool_calls=calls, calls_at=text.index("<tool_call>")) if calls else reply
-        except MalformedCallError as error:
-            return replace(reply, malformed=str(error))
+        answer = _answer_in(content, request)
+        stopped_at = min((stop for stop in request.stop if stop in answer), key=answer.index, default=None)
+        if stopped_at:
+            content = content.removesuffix(answer) + answer.partition(stopped_at)[0]
+        parts = self._template.dialect.read(content, self._end_of(request.prompt_ids), with_calls=bool(tools))
+        return Reply(
+            text=parts.text,
+            message=message,
+            tool_calls=parts.tool_calls,
+            calls_at=parts.calls_at,
+            malformed=parts.malformed,
+            truncated=completion.truncated,
+            reasoning=parts.reasoning,
+            stopped_at=stopped_at,
+            prompt_tokens=len(request.prompt_ids),
+            sampled_tokens=len(completion.token_ids),
+        )
+
+
+def _answer_in(text: str, request: Request) -> str:
+    """The end of a reply, in which its request's stops count."""
+    return request.reasoning.answer_in(text) if request.reasoning else text
 
 
 EngineCall = Callable[[Request], Awaitable[Completion]]

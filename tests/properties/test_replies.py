@@ -64,7 +64,10 @@ def test_what_was_thought_is_never_part_of_the_answer(thought, answer, template_
 @given(st.dictionaries(names, json_values, max_size=3), st.sampled_from(["json", "xml"]))
 def test_a_call_that_we_write_reads_back_with_its_declared_types(arguments, form):
     types = {name: {"type": "string" if isinstance(value, str) else "object"} for name, value in arguments.items()}
-    (call,) = parse_tool_calls(written(ToolCall("f", arguments), form))
+    values = {name: value if isinstance(value, str) else json.dumps(value) for name, value in arguments.items()}
+    tagged = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
+    xml = f"<tool_call>\n<function=f>\n{tagged}</function>\n</tool_call>"
+    (call,) = parse_tool_calls(xml if form == "xml" else written(ToolCall("f", arguments)))
     assert with_declared_types(call, [{"name": "f", "parameters": {"properties": types}}]).arguments == arguments
 
 

@@ -12,14 +12,8 @@ from typing import Any
 from sandloop.actors.envs.bash_tool import BASH_TOOL, TOOLS
 from sandloop.actors.records import Message
 from sandloop.actors.tokens.chat_messages import as_function_tool, paired, read_call
-from sandloop.actors.tokens.tool_calls import (
-    MalformedCallError,
-    ToolCall,
-    before_tool_calls,
-    parse_tool_calls,
-    split_reasoning,
-    with_declared_types,
-)
+from sandloop.actors.tokens.dialect import Dialect, dialect_of
+from sandloop.actors.tokens.tool_calls import MalformedCallError, ToolCall, with_declared_types
 from sandloop.orchestrator.ops.export.choosing import Chosen, Row
 from sandloop.orchestrator.store.episode_files import read_message
 
@@ -49,13 +43,14 @@ def _conversation(row: Row, episode: Chosen) -> Conversation:
     tools = [as_function_tool(tool) for tool in tools or ()]
     # In an API's reply, text that looks like a call was none.
     calls_are_text = (bool(tools) or lacks_tools) and "usage" not in stored[-1]
+    dialect = dialect_of([str(message.get("content")) for message in stored if message["role"] == "assistant"])
     messages = []
     malformed = False
     for message in stored:
         if message["role"] != "assistant":
             messages.append({"role": message["role"], "content": message.get("content") or ""})
             continue
-        reply, is_readable = _reply(message, tools, calls_are_text)
+        reply, is_readable = _reply(message, tools, dialect, calls_are_text)
         messages.append(reply)
         malformed = malformed or not is_readable
     return Conversation(paired(_with_named_results(messages, stored)), tools, malformed, lacks_tools)
@@ -80,22 +75,23 @@ def _tools_of_an_older_run(messages: Sequence[Message], episode: Chosen) -> Tool
     return (BASH_TOOL,) if run.setting("env.kind", environment) == "terminal" else None
 
 
-def _reply(message: Message, tools: Tools, calls_are_text: bool) -> tuple[dict[str, Any], bool]:
+def _reply(message: Message, tools: Tools, dialect: Dialect, calls_are_text: bool) -> tuple[dict[str, Any], bool]:
     """Also returns whether its calls could be read."""
     text = message.get("content") or ""
     reasoning = message.get("reasoning_content") or ""
-    if isinstance(text, str) and not reasoning:
-        reasoning, rest = split_reasoning(text)
-        text = rest if rest == text else rest.lstrip()
     given = message.get("tool_calls") or ()
     calls = []
     is_readable = True
+    if isinstance(text, str) and not reasoning:
+        parts = dialect.read(text, with_calls=calls_are_text and not given)
+        reasoning = parts.reasoning
+        text = text if parts.text == text else parts.text.lstrip()
+        is_readable = not parts.malformed
+        if parts.tool_calls:
+            calls = [_call(with_declared_types(call, tools)) for call in parts.tool_calls]
+            text = parts.text[: parts.calls_at].strip()
     try:
-        if given:
-            calls = [_call(read_call(call), call.get("id")) for call in given]
-        elif calls_are_text and isinstance(text, str):
-            calls = [_call(with_declared_types(call, tools)) for call in parse_tool_calls(text)]
-            text = before_tool_calls(text).strip() if calls else text
+        calls += [_call(read_call(call), call.get("id")) for call in given]
     except MalformedCallError:
         is_readable = False
         text = "\n".join(filter(None, [text, *map(_as_text, given)]))

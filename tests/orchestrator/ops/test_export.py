@@ -198,6 +198,22 @@ def test_a_student_of_any_family_writes_the_calls_in_its_own_form(sandloop, loca
     assert expected in rendered(row, template)
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<think>Hm.</think>Now.<tool_call>bash<arg_key>timeout</arg_key><arg_value>5</arg_value></tool_call>",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>Now.<|end|>"
+        '<|start|>assistant<|channel|>commentary to=functions.bash<|message|>{"timeout": 5}',
+    ],
+    ids=["glm", "gpt-oss"],
+)
+def test_the_calls_and_reasoning_of_other_families_are_taken_out_too(sandloop, tmp_path, reply):
+    episode = stored("g1-0", conversation(("user", "Go."), ("assistant", reply)))
+    (row,) = rows_of(sandloop, run_with(tmp_path / "run", {"step-000001": [episode]}))
+    expected = {"content": "Now.", "reasoning_content": "Hm.", "tool_calls": [function_call("call00001", timeout=5)]}
+    assert row["messages"][1] == {"role": "assistant"} | expected
+
+
 def test_text_that_looks_like_a_call_stays_text_where_there_were_no_tools(sandloop, tmp_path):
     reply = call(command="ls")
     run_with(tmp_path / "run", {"step-000001": [stored("e", segment("Show a call.", reply))]})
