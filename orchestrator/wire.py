@@ -22,6 +22,18 @@ ClientName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_l
 _Name = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
+_EXAMPLE: dict[str, Any] = {
+    "id": "greet-1",
+    "samples": 2,
+    "task": {
+        "files": {
+            "instruction.md": "Write hi to the file note.",
+            "tests/test.sh": 'if grep -qx hi note; then echo 1; else echo 0; fi > "$SANDLOOP_VERIFIER/reward.txt"',
+        }
+    },
+}
+
+
 class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -58,6 +70,8 @@ class BroughtTask(_Request):
 
 class RolloutRequest(_Request):
     """Asks for one group: several episodes of one task. It has either `task_id` or `task`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
     id: RolloutId = Field(description="Chosen by the caller. A repeated request with this id runs once.")
     task_id: _Name | None = Field(None, description="One of `GET /v1/tasks`.")
