@@ -16,6 +16,7 @@ MAX_WAIT = 60.0
 MAX_IDS = 10_000
 MAX_SAMPLES = 256
 MAX_FILES = 10_000
+_MAX_DEPTH = 64
 
 RolloutId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:=@+-]*$", max_length=200)]
 ClientName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=64)]
@@ -65,7 +66,16 @@ class BroughtTask(_Request):
     def _has_one_form(self) -> Self:
         if (self.files is None) == (self.row is None):
             raise ValueError("give either files or row")
+        if _is_deeper(self.row, _MAX_DEPTH):
+            raise ValueError(f"row is nested more than {_MAX_DEPTH} deep")
         return self
+
+
+def _is_deeper(value: Any, limit: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return limit == 0 or any(_is_deeper(item, limit - 1) for item in items)
 
 
 class RolloutRequest(_Request):

@@ -50,14 +50,22 @@ class WrongKeyError(BadInputError):
 class VllmApi:
     """One server. The caller owns the session."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None) -> None:
+    def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None, is_trusted: bool = True) -> None:
+        """A server that is not trusted cannot redirect a request to another address."""
         self.url = url.rstrip("/").removesuffix("/v1")
         self._session = session
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._key = key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._options: dict[str, Any] = {"headers": headers, "allow_redirects": is_trusted}
+
+    def _quoted(self, said: object) -> str:
+        """A server's error can repeat the request's headers."""
+        text = str(said).replace(self._key, "<its key>") if self._key else str(said)
+        return redact(text)[:500]
 
     async def models(self) -> list[dict[str, Any]]:
         """Raises `WrongKeyError`, or one of `NOT_VLLM`."""
-        asking = self._session.get(f"{self.url}/v1/models", headers=self._headers)
+        asking = self._session.get(f"{self.url}/v1/models", **self._options)
         async with asyncio.timeout(CONNECT_TIMEOUT), asking as response:
             if response.status == 401:
                 raise WrongKeyError(f"{self.url} wants a key.")
@@ -99,11 +107,11 @@ class VllmApi:
         body = {"stream": True, "return_token_ids": True, "logprobs": 0, "ignore_eos": True}
         body |= {"temperature": 1, **_UNSHAPED, **fields}
         try:
-            async with self._session.post(f"{self.url}/v1/completions", json=body, headers=self._headers) as response:
+            async with self._session.post(f"{self.url}/v1/completions", json=body, **self._options) as response:
                 if response.status != 200:
                     error_type = EpisodeError if response.status == 400 else EngineLostError
                     text = await response.text(errors="replace")
-                    raise error_type(redact(f"{self.url} answered {response.status}: {text[:500]}"))
+                    raise error_type(redact(f"{self.url} answered {response.status}: {self._quoted(text)}"))
                 async for line in response.content:
                     if line.startswith(b"data: {"):
                         for pair in self._tokens_in(json.loads(line.removeprefix(b"data: "))):
@@ -113,7 +121,7 @@ class VllmApi:
 
     def _tokens_in(self, event: dict[str, Any]) -> Iterator[tuple[int, float]]:
         if "error" in event:
-            raise EngineLostError(redact(f"{self.url}: {str(event['error'])[:500]}"))
+            raise EngineLostError(redact(f"{self.url}: {self._quoted(event['error'])}"))
         for choice in event["choices"]:
             if choice["token_ids"]:
                 yield from zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)

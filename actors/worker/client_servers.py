@@ -73,7 +73,7 @@ class ClientServers:
         """A trainer may be restarting its server, so a request that fails is tried again for a while."""
         if self._session is None:
             self._session = new_session(silence=self._patience)
-        api = VllmApi(self._session, server.url, server.key)
+        api = VllmApi(self._session, server.url, server.key, is_trusted=False)
         end_ids = model.template.vocabulary.end_ids
         deadline = time.monotonic() + self._patience
         pause = 0.25

@@ -31,9 +31,16 @@ class Client:
     server: CheckedServer | None = None
     seen: float = field(default_factory=time.monotonic)
     unfinished_episodes: int = 0
+    brought_size: int = 0
+    """Of the tasks that its unfinished rollouts have brought, in bytes."""
     outcomes: Counter[str] = field(default_factory=Counter)
     statuses: Counter[str] = field(default_factory=Counter)
     sampled_tokens: int = 0
+
+    def count(self, episodes: int, brought_size: int) -> None:
+        """Of a rollout that begins or, with both negated, of one that ends."""
+        self.unfinished_episodes += episodes
+        self.brought_size += brought_size
 
     def renew(self) -> None:
         self.seen = time.monotonic()

@@ -33,6 +33,7 @@ class OpenRollout:
     accepted: Accepted
     order: Order
     client: Client
+    brought_size: int
     kept: dict[str, Episode] = field(default_factory=dict)
     """Its episodes that ended soundly, in this attempt or an earlier one."""
     is_on_the_core: bool = False
@@ -168,7 +169,7 @@ class Rollouts:
 
     def _record(self, rollout: OpenRollout, result: Rollout, episodes: Sequence[StoredEpisode]) -> None:
         client = rollout.client
-        client.unfinished_episodes -= rollout.order.samples
+        client.count(-rollout.order.samples, -rollout.brought_size)
         client.statuses[result.status] += 1
         for stored in episodes:
             client.outcomes[stored.episode.outcome] += 1

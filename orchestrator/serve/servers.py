@@ -1,6 +1,7 @@
 """Checks the vLLM server that a client registers, and reads its model's tokenizer."""
 
 import asyncio
+import glob
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -46,7 +47,7 @@ def allowed_model(name: str, config: Config) -> ModelSettings:
     if name.rstrip("/") == config.model.name.rstrip("/") and config.model.name:
         return config.model
     for entry in config.serve.models:
-        if name.rstrip("/") == entry.rstrip("/"):
+        if name.rstrip("/") == entry.rstrip("/") and not glob.has_magic(entry):
             return ModelSettings(name=entry)
     # transformers would take a folder of that name before the Hub's model.
     is_on_the_hub = HUB_NAME.fullmatch(name) and len(name) < 200 and not Path(name).exists()
@@ -119,7 +120,7 @@ def _refuse_unreachable_for_workers(url: str) -> None:
 async def _ask(server: Server) -> tuple[dict[str, Any], bool]:
     """The model's entry in the server's list, and whether its log-probabilities reflect the temperature."""
     async with new_session(silence=CONNECT_TIMEOUT) as session:
-        api = VllmApi(session, server.url, server.api_key)
+        api = VllmApi(session, server.url, server.api_key, is_trusted=False)
         try:
             served = _served_model(server, await api.models())
             async with asyncio.timeout(2 * CONNECT_TIMEOUT):

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -19,7 +20,10 @@ from sandloop.orchestrator.serve.rollouts import OpenRollout, Rollouts
 from sandloop.orchestrator.serve.saved_work import SavedWork
 from sandloop.orchestrator.serve.servers import CheckedServer, Servers
 from sandloop.orchestrator.serve.tasks import TaskSource, canonical_json
+from sandloop.orchestrator.telemetry.figures import counted
 from sandloop.orchestrator.wire import MAX_WAIT, ClientState, Code, Registration, RolloutRequest
+
+log = logging.getLogger("sandloop")
 
 _RESULTS_SIZE = 32 << 20
 _RETRY_AFTER_A_STOP = 5
@@ -70,19 +74,20 @@ class Service:
 
     async def _accept(self, owner: str, request: RolloutRequest, body: bytes, digest: str) -> OpenRollout:
         self.refuse_if_draining()
-        task = await self.tasks.task_of(request)
+        task, size = await self.tasks.task_of(request)
         client = self.clients.registered(owner, request.client)
         client.renew()
         samples, temperature = self._sampling(request)
-        self._refuse_if_it_cannot_run(client, samples, temperature)
+        self._refuse_if_it_cannot_run(client, temperature)
+        self._refuse_if_full(client, samples, size)
         accepted = Accepted(owner, request.id, client.name, client.model, digest, time.time())
-        client.unfinished_episodes += samples
+        client.count(samples, size)
         try:
             number = await self._database.accept(accepted, body)
         except BaseException:
-            client.unfinished_episodes -= samples
+            client.count(-samples, -size)
             raise
-        rollout = OpenRollout(accepted, Order(number, task, samples, temperature, version=0), client)
+        rollout = OpenRollout(accepted, Order(number, task, samples, temperature, version=0), client, size)
         self._emit(
             "rollout_accepted",
             group_id=rollout.order.group_id,
@@ -99,24 +104,38 @@ class Service:
         samples = request.samples or self._config.grpo.samples_per_prompt
         return samples, self._config.rollout.temperature if request.temperature is None else request.temperature
 
-    def _refuse_if_it_cannot_run(self, client: Client, samples: int, temperature: float) -> None:
+    def _refuse_if_it_cannot_run(self, client: Client, temperature: float) -> None:
         if not client.server:
             self._refuse_if_without_engines("client")
         why_not = client.why_not_at(temperature)
         if why_not:
             raise RefusedError(Code.INVALID, why_not)
+
+    def _refuse_if_full(self, client: Client, samples: int, brought_size: int) -> None:
         if samples > self._queue_size:
             raise RefusedError(Code.INVALID, f"samples: the service's serve.queue_size allows {self._queue_size}.")
         excess = client.unfinished_episodes + samples - self._queue_size
         if excess > 0:
-            held = sum(pool.slots.held_by(client.label) for pool in self.pools)
-            seconds = self.rollouts.mean_seconds * excess / max(held, 1)
             raise RefusedError(
                 Code.FULL,
                 f"This client has {client.unfinished_episodes} unfinished episodes, and the service's "
                 f"serve.queue_size allows {self._queue_size}.",
-                max(1, math.ceil(min(seconds, MAX_WAIT, client.lease / 2))),
+                self._seconds_for(client, excess),
             )
+        most = self._config.serve.max_brought_size
+        if client.brought_size and client.brought_size + brought_size > most:
+            raise RefusedError(
+                Code.FULL,
+                f"This client's unfinished rollouts have brought {client.brought_size:,} bytes of tasks, and the "
+                f"service's serve.max_brought_size allows {most:,}.",
+                self._seconds_for(client, samples),
+            )
+
+    def _seconds_for(self, client: Client, episodes: int) -> int:
+        """About how long so many of its episodes take to end, but not so long that its lease would."""
+        held = sum(pool.slots.held_by(client.label) for pool in self.pools)
+        seconds = self.rollouts.mean_seconds * episodes / max(held, 1)
+        return max(1, math.ceil(min(seconds, MAX_WAIT, client.lease / 2)))
 
     def _refuse_if_without_engines(self, field: str) -> None:
         if not self._has_engines:
@@ -234,6 +253,7 @@ class Service:
         client = self.clients.find_or_add(owner, name)
         client.server = server
         self._emit("client_registered", client=client.label, model=client.model or self._config.model.name)
+        log.info("Client %s samples from %s.", client.label, server.asked.url if server else "the service's engine")
         return client
 
     async def unregister(self, owner: str, name: str) -> None:
@@ -248,6 +268,8 @@ class Service:
         for rollout in rollouts:
             self.rollouts.cancel(rollout, f"Client {client.name} is gone: {why}.")
         self._emit("client_left", client=client.label, why=why, cancelled=len(rollouts))
+        if rollouts:
+            log.info("Client %s is gone, as %s. Cancelling %s.", client.label, why, counted(len(rollouts), "rollout"))
 
     def dismiss_the_silent(self) -> None:
         for client in self.clients:
@@ -261,7 +283,7 @@ class Service:
         finished = await work.load({one for rollout, _ in restored for one in rollout.order.episode_ids})
         for rollout, why_not in restored:
             rollout.kept = {one: finished[one] for one in rollout.order.episode_ids if one in finished}
-            rollout.client.unfinished_episodes += rollout.order.samples
+            rollout.client.count(rollout.order.samples, rollout.brought_size)
             rollout.client.renew()
             self.rollouts.add(rollout, why_not)
         return len(restored)
@@ -271,14 +293,16 @@ class Service:
         request = RolloutRequest.model_validate(json.loads(body))
         why_not = ""
         try:
-            task = await self.tasks.task_of(request)
+            task, size = await self.tasks.task_of(request)
             if not accepted.model:
                 self._refuse_if_without_engines("client")
         except RefusedError as error:
             task = Task(request.task_id or "task", "", ())
+            size = 0
             why_not = f"The service has started again with other settings. {error}"
         order = Order(number, task, *self._sampling(request), version=0)
-        return OpenRollout(accepted, order, self.clients.find_or_add(accepted.owner, accepted.client)), why_not
+        client = self.clients.find_or_add(accepted.owner, accepted.client)
+        return OpenRollout(accepted, order, client, size), why_not
 
     async def close(self) -> None:
         await self._servers.close()

@@ -5,6 +5,7 @@ import base64
 import hashlib
 import io
 import json
+import pickle
 import re
 import tarfile
 from collections.abc import Mapping
@@ -51,10 +52,12 @@ class TaskSource:
         tasks = [LoadedTask(id=task.id, environment=task.environment) for task in self._loaded.values()]
         return Tasks(tasks=tasks, weights=self._config.weights())
 
-    async def task_of(self, request: RolloutRequest) -> Task:
+    async def task_of(self, request: RolloutRequest) -> tuple[Task, int]:
+        """With the bytes that it will take in Ray's object store, if the request has brought it."""
         if request.task:
             try:
-                return await asyncio.to_thread(self._read, request.task)
+                task = await asyncio.to_thread(self._read, request.task)
+                return task, len(await asyncio.to_thread(pickle.dumps, task))
             except BadInputError as error:
                 raise RefusedError(Code.INVALID, str(error)) from None
         if request.task_id in self._skipped:
@@ -63,7 +66,7 @@ class TaskSource:
             raise RefusedError(
                 Code.NOT_FOUND, f"task_id: the service has no task {request.task_id!r:.200}. GET /v1/tasks lists them."
             )
-        return self._loaded[request.task_id]
+        return self._loaded[request.task_id], 0
 
     def _read(self, brought: BroughtTask) -> Task:
         environment = self._environment(brought.environment)

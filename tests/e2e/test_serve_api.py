@@ -34,7 +34,12 @@ def service(tmp_path_factory, ray_cluster, bubblewrap, tiny_model):
     acts = {"right": "echo 42 > answer", "wrong": "echo 41 > answer", "slow": "sleep 100", "brief": "sleep 0.3"}
     acts["chance"] = "echo $((41 + RANDOM % 2)) > answer"
     settings = SCRIPTED | {"tasks.path": write_tasks(folder / "tasks", **acts), "pool.size": SLOTS}
-    settings |= {"serve.queue_size": 48, "serve.max_request_size": "1MB", "serve.max_clients": 20}
+    settings |= {
+        "serve.queue_size": 48,
+        "serve.max_request_size": "1MB",
+        "serve.max_brought_size": "2MB",
+        "serve.max_clients": 20,
+    }
     settings |= {"serve.models": [str(tiny_model)], "engine.timeout": 8, "serve.drain": 0}
     variables = {"SANDLOOP_API_KEY": ", ".join(KEYS), "VLLM_API_KEY": "the-services-own"}
     run, run.url = start_service(folder, settings, RAY_ADDRESS=ray.get_runtime_context().gcs_address, **variables)
@@ -174,6 +179,15 @@ def test_a_brought_task_runs_and_two_of_one_name_stay_apart(caller):
     assert first["task_id"].startswith("same@") and first["task_id"] != second["task_id"]
 
 
+def test_the_tasks_that_a_client_has_brought_may_take_only_so_much_memory(caller):
+    large = {"files": task_files("sleep 100") | {"environment/seeds/data": "x" * 800_000}}
+    caller.register("bringing")
+    assert [caller.submit(f"large-{n}", task=large, client="bringing").status for n in range(3)] == [202, 202, 429]
+    caller.send("DELETE", "/v1/rollouts/large-0")
+    assert caller.submit("large-2", task=large, client="bringing").status == 202
+    caller.send("DELETE", "/v1/clients/bringing")
+
+
 def brought(**files):
     return {"task": {"files": task_files("true") | files}}
 
@@ -195,6 +209,7 @@ def brought(**files):
         ({"task": {"path": "/etc"}}, 422, "task.path"),
         ({"task": {"files": {}}}, 422, "one task folder"),
         ({"task": {"row": {"\ud800": 1}}}, 422, "task.row"),
+        ({"task": {"row": {"prompt": json.loads("[" * 300 + "]" * 300)}}}, 422, "nested"),
         ({"task": {"row": HUMANEVAL_ROW}}, 422, "is for code"),
         ({"task": {"row": {"messages": [], "env_config": {"task_id": "../right"}}}}, 422, "task folders"),
         ({"task": {"files": task_files("true"), "environment": "other"}}, 422, "task.environment"),
@@ -254,23 +269,25 @@ def sampled_versions(rollout):
 
 def test_tokens_carry_the_version_of_their_moment_and_new_weights_never_read_the_old_cache(caller, own_server):
     own_server.go_on = False
-    assert caller.register("trainer", server=own_server.fields, version=7).json["version"] == 7
+    assert caller.register("trainer", server=own_server.fields, version=6).json["version"] == 6
     caller.submit("before", task_id="right", client="trainer", samples=SLOTS)
     caller.submit("queued", task_id="right", client="trainer")
     until(lambda: own_server.waiting == SLOTS and caller.metric("pool_waiting") == 1)
-    caller.register("trainer", server=own_server.fields, version=8)
+    # Once the worker has taken the first, it has surely read the tokens that were sent before.
+    for version in (7, 8):
+        caller.register("trainer", server=own_server.fields, version=version)
     own_server.go_on = True
     versions = sampled_versions(caller.result("before"))
-    assert versions[:10] == [7] * 10 and set(versions[10:]) == {8}
+    assert set(versions[:10]) <= {6, 7} and set(versions[10:]) == {8}
     assert (
         set(sampled_versions(caller.result("queued"))) == {8} and caller.state("queued")["episodes"][0]["reward"] == 1
     )
     assert caller.register("trainer", server=own_server.fields, version=7).json["code"] == "older_version"
 
     caller.send("DELETE", "/v1/clients/trainer")
-    caller.register("trainer", server=own_server.fields, version=7)
+    caller.register("trainer", server=own_server.fields, version=6)
     caller.submit("resumed", task_id="right", client="trainer")
-    assert set(sampled_versions(caller.result("resumed"))) == {7}
+    assert set(sampled_versions(caller.result("resumed"))) == {6}
     salts = [request["cache_salt"] for request in own_server.requests]
     assert len(set(salts[:SLOTS])) == 1 and len(set(salts)) == 3
 

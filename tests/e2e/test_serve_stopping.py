@@ -1,88 +1,149 @@
 """What a service keeps when it is stopped or killed, and what it refuses to start with."""
 
+import contextlib
+import os
+import shutil
 import signal
 import socket
 import sqlite3
 
+import psutil
 import pytest
+from tokenizers import Tokenizer
 
-from tests.support.over_http import SCRIPTED, Caller, start_service, task_files, until, write_tasks
+from sandloop.actors.engines.scripted import byte_vocabulary
+from tests.support.models import END
+from tests.support.over_http import SCRIPTED, Caller, PacedServer, start_service, task_files, until, write_tasks
 from tests.support.processes import kill_at_once
 from tests.support.tasks import SUBMIT, fenced
 
 SCRIPT = [fenced("echo 42 > answer"), fenced("bash act.sh"), fenced(SUBMIT)]
 
 
-def events_of(run, name, rollout_id):
-    (group_id,) = {event["group_id"] for event in run.events("rollout_accepted") if event["rollout_id"] == rollout_id}
-    return [event for event in run.events(name) if event["episode_id"].startswith(f"{group_id}-")]
+def at_a_gate(run):
+    """How many episodes are in their second turn."""
+    found = set()
+    for process in run.processes():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.cmdline() == ["bash", "act.sh"]:
+                found.add(os.readlink(f"/proc/{process.pid}/ns/pid"))
+    return len(found)
+
+
+def wait_for_a_save(run):
+    saved = until(lambda: next(run.dir.glob("work/*/episodes.parquet"), None))
+    before = saved.stat().st_mtime_ns
+    until(lambda: saved.stat().st_mtime_ns > before)
+
+
+def rewards_and_recoveries(caller, rollout_id):
+    return [(episode["reward"], episode["recoveries"]) for episode in caller.result(rollout_id)["episodes"]]
 
 
 @pytest.mark.slow
 def test_neither_sigterm_nor_kill_9_loses_a_result_a_request_or_the_work_in_flight(joined, bubblewrap, tmp_path):
-    tasks = write_tasks(tmp_path / "tasks", quick="true", slow="sleep 8", endless="sleep 100", removed="true")
-    settings = SCRIPTED | {"engine.script": SCRIPT, "tasks.path": tasks, "pool.size": 3, "serve.save_every": 0.5}
+    gates = tmp_path / "gates"
+    gates.mkdir()
+    waits = {name: f"until [ -e {gates}/{name} ]; do sleep 0.1; done" for name in ("draining", "saved", "killed")}
+    tasks = write_tasks(tmp_path / "tasks", quick="true", removed="true", **waits)
+    settings = SCRIPTED | {"engine.script": SCRIPT, "tasks.path": tasks, "sandbox.share": [str(gates)]}
+    settings |= {"pool.size": 3, "serve.save_every": 0.5, "serve.drain": 100}
 
-    first, url = start_service(tmp_path, settings | {"serve.drain": 100})
+    first, url = start_service(tmp_path, settings)
     with first:
         caller = Caller(url)
         assert caller.send("GET", "/v1/tasks", Host="rebound.example").status == 401
         caller.submit("finished", task_id="quick")
         finished = caller.result("finished")
         caller.register("named")
-        caller.submit("draining", task_id="slow", samples=2)
-        caller.submit("endless", task_id="endless")
+        caller.submit("draining", task_id="draining", samples=2)
+        caller.submit("saved", task_id="saved")
         caller.submit("queued", task={"files": task_files("true")})
         caller.submit("of-a-client", task_id="quick", client="named")
         caller.submit("removed", task_id="removed")
+        until(lambda: at_a_gate(first) == 3)
         first.process.send_signal(signal.SIGTERM)
         until(lambda: caller.send("GET", "/health").status == 503)
         refused = caller.submit("late", task_id="quick")
         assert refused.status == 503 and refused.headers["Retry-After"]
+        (gates / "draining").touch()
         drained = caller.result("draining")
         assert [episode["reward"] for episode in drained["episodes"]] == [1, 1]
-        assert caller.state("queued")["status"] == "queued" and caller.state("endless")["status"] == "running"
-        first.process.send_signal(signal.SIGINT)
+        assert caller.state("queued")["status"] == "queued" and caller.state("saved")["status"] == "running"
+        until(lambda: first.process.send_signal(signal.SIGINT) or "Hurrying" in first.stderr)
         first.finish()
     assert not first.processes() and "goes on with 4 unfinished rollouts" in first.stderr
 
-    write_tasks(tasks, endless="true")
-    second, url = start_service(tmp_path, settings | {"tasks.ids": ["quick", "slow", "endless"]} | {"pool.size": 2})
+    (gates / "saved").touch()
+    shutil.rmtree(tasks / "removed")
+    second, url = start_service(tmp_path, settings)
     with second:
         caller = Caller(url)
         assert (caller.state("finished"), caller.state("draining")) == (finished, drained)
-        assert [caller.result(one)["episodes"][0]["reward"] for one in ("endless", "queued")] == [1, 1]
+        assert (rewards_and_recoveries(caller, "saved"), rewards_and_recoveries(caller, "queued")) == (
+            [(1, 1)],
+            [(1, 0)],
+        )
         assert "no task 'removed'" in caller.result("removed")["detail"]
         assert "PUT /v1/clients/named" in caller.state("of-a-client")["detail"]
         caller.register("named")
         assert caller.result("of-a-client")["status"] == "completed"
 
-        caller.submit("half-done", task_id="slow", samples=3)
-        until(lambda: len(events_of(second, "sandbox_created", "half-done")) == 3)
-        third_episode = events_of(second, "sandbox_created", "half-done")[-1]["episode_id"]
-        saved = next(second.dir.glob("work/*"))
-        until(lambda: third_episode.encode() in (saved / "episode_logs.msgpack").read_bytes())
-        before = (saved / "episodes.parquet").stat().st_mtime_ns
-        until(lambda: (saved / "episodes.parquet").stat().st_mtime_ns > before)
+        caller.submit("killed", task_id="killed", samples=2)
+        until(lambda: at_a_gate(second) == 2)
+        for _ in range(2):  # The first save may have begun before.
+            wait_for_a_save(second)
         caller.submit("last-moment", task_id="quick")
         last = caller.result("last-moment")
-        caller.submit("just-accepted", task_id="slow")
+        caller.submit("just-accepted", task_id="killed")
         kill_at_once([second.driver, *second.processes()])
 
-    third, url = start_service(tmp_path, settings | {"tasks.ids": ["quick", "slow", "endless"]})
+    (gates / "killed").touch()
+    third, url = start_service(tmp_path, settings)
     with third:
         caller = Caller(url)
         assert (caller.state("finished"), caller.state("last-moment")) == (finished, last)
-        assert caller.submit("finished", task_id="slow").json["code"] == "id_taken"
-        episodes = caller.result("half-done")["episodes"]
-        assert [(episode["reward"], episode["recoveries"]) for episode in episodes] == [(1, 0), (1, 0), (1, 1)]
-        assert len(events_of(third, "sandbox_created", "half-done")) == 4
+        assert caller.submit("finished", task_id="killed").json["code"] == "id_taken"
+        assert rewards_and_recoveries(caller, "killed") == [(1, 1), (1, 1)]
         assert caller.result("just-accepted")["status"] == "completed"
         third.process.send_signal(signal.SIGTERM)
         third.finish()
     assert not third.processes()
     ended = [event["episode_id"] for event in third.events("episode_ended")]
     assert len(ended) == len(set(ended))
+
+
+@pytest.mark.slow
+def test_a_service_with_no_model_and_no_tasks_keeps_the_finished_part_of_a_group(
+    joined, bubblewrap, tmp_path, tiny_model
+):
+    """Its one slot has ended one episode, and the client's server holds the next."""
+    tokens = Tokenizer.from_str(byte_vocabulary().tokenizer_json).encode(fenced(f"echo 42 > answer; {SUBMIT}")).ids
+    server = PacedServer(tiny_model, lambda _: [*[None] * (len(server.requests) > 1), *tokens, END])
+    server.go_on = False
+    own = {"url": server.url, "model": str(tiny_model)}
+    settings = {"serve.models": [str(tiny_model)], "pool.size": 1, "serve.drain": 0}
+    task = {"files": task_files("true")}
+
+    first, url = start_service(tmp_path, settings)
+    with first:
+        caller = Caller(url)
+        assert "no model of its own" in caller.submit("group", task=task).json["error"]
+        caller.register("trainer", server=own, version=3)
+        caller.submit("group", task=task, samples=2, client="trainer")
+        until(lambda: server.waiting)
+        first.process.send_signal(signal.SIGTERM)
+        first.finish()
+    assert [event["actor"] for event in first.events("actor_started")] == ["env worker terminal-0"]
+
+    server.go_on = True
+    second, url = start_service(tmp_path, settings)
+    with second:
+        caller = Caller(url)
+        caller.register("trainer", server=own, version=4)
+        episodes = caller.result("group")["episodes"]
+    server.stop()
+    assert [(one["reward"], max(one["segments"][0]["versions"])) for one in episodes] == [(1, 3), (1, 4)]
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "10.1.2.3", "trainer.example"])

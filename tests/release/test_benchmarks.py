@@ -62,6 +62,7 @@ CASES = {
         r'"reached": true.*\n.*"runs_below_the_target": 0',
     ),
     "sandbox": Case("--episodes 2 --many 3", "bubblewrap", r'"the rest of an episode": \{\s+"machine_ms"'),
+    "serve": Case("--slots 8 --waves 1 --think 0", "bubblewrap joined", r'"rate_ratio": \d.*\s*"wait_ratio": \d'),
     "slots": Case("4 --episodes 16", "joined", r'"in_use_peak": 4,'),
     "tasks": Case("--tasks 20", "", r"(.*: 20 tasks in .*\n){4}"),
     "throughput": Case("--tokens 512", "joined", r"step 3: [\d,]+ tokens a second"),

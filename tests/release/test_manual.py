@@ -30,7 +30,7 @@ BLOCKS = {
     for number, block in enumerate(re.findall(r"```bash\n(.*?)```", text, re.DOTALL), 1)
 }
 ON_A_SERVICE = [name for name, block in BLOCKS.items() if "doctor --sandbox.backend opensandbox" in block]
-AT_THE_END = dict.fromkeys(("train", "eval", "grpo-fast", "launch", "dashboard"), ("--dry-run",)) | {
+AT_THE_END = dict.fromkeys(("train", "eval", "serve", "grpo-fast", "launch", "dashboard"), ("--dry-run",)) | {
     "doctor": ("--egress", "127.0.0.1:9"),
     "loadtest": ("--pool.size", "2", "--duration", "2s", "--think", "0", "--turns", "1", "--run.name", "load"),
 }

@@ -136,7 +136,7 @@ class PacedServer:
             return await self._stream(request, [1, 2, 3, 4], 0.0 if self._processed_logprobs else -2.0)
         if self.failures_to_come:
             self.failures_to_come -= 1
-            raise web.HTTPInternalServerError(text='{"error": {"message": "EngineCore encountered an issue."}}')
+            raise web.HTTPInternalServerError(text=f"A proxy could not pass on {dict(request.headers)}")
         self.requests.append(body)
         return await self._stream(request, self._replies(body["prompt"]), -0.25)
 

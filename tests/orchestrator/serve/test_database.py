@@ -1,3 +1,4 @@
+import contextlib
 import sqlite3
 import time
 
@@ -24,7 +25,8 @@ async def test_a_result_expires_after_its_time_and_its_number_is_never_given_aga
     assert await database.ended("owner", ["old"]) == {}
     await database.forget_expired()
     await database.close()
-    assert sqlite3.connect(tmp_path / "rollouts.db").execute("SELECT id FROM rollouts").fetchall() == [("waiting",)]
+    with contextlib.closing(sqlite3.connect(tmp_path / "rollouts.db")) as connection:
+        assert connection.execute("SELECT id FROM rollouts").fetchall() == [("waiting",)]
 
     database = Database(tmp_path / "rollouts.db", keep=100, timeout=60)
     assert [(row[0], row[2]) for row in await database.unfinished()] == [(waiting, b"request")]
