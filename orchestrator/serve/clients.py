@@ -12,7 +12,7 @@ from sandloop.orchestrator.config.sections import ServeSettings
 from sandloop.orchestrator.serve.keys import Keys
 from sandloop.orchestrator.serve.refusals import RefusedError
 from sandloop.orchestrator.serve.servers import CheckedServer
-from sandloop.orchestrator.wire import ClientState, Code
+from sandloop.orchestrator.wire import ClientState, Code, Server
 
 UNNAMED = "(unnamed)"
 """The client of the requests that name none. No request can give this name."""
@@ -48,6 +48,10 @@ class Client:
     @property
     def is_gone(self) -> bool:
         return time.monotonic() - self.seen > self.lease
+
+    @property
+    def asked_server(self) -> Server | None:
+        return self.server.asked if self.server else None
 
     @property
     def version(self) -> int:

@@ -15,14 +15,16 @@ from sandloop.orchestrator.rollouts.core import RolloutCore
 from sandloop.orchestrator.rollouts.groups import FinishedGroup, Group, Order
 from sandloop.orchestrator.serve.clients import Client
 from sandloop.orchestrator.serve.database import Accepted, Database
+from sandloop.orchestrator.serve.refusals import RefusedError
 from sandloop.orchestrator.serve.results import encoded
 from sandloop.orchestrator.store.episode_files import Fate, StoredEpisode, storable
 from sandloop.orchestrator.store.run_folder import RunFolder
-from sandloop.orchestrator.wire import Rollout, Status
+from sandloop.orchestrator.wire import Code, Rollout, Status
 
 log = logging.getLogger("sandloop")
 
 _RETRY_A_WRITE_AFTER = 2.0
+_RETRY_AFTER_A_STOP = 5
 _EPISODES_A_FILE = 1024
 
 
@@ -65,6 +67,10 @@ class Rollouts:
 
     def of(self, client: Client) -> list[OpenRollout]:
         return [rollout for rollout in self if rollout.client is client]
+
+    def refuse_if_draining(self) -> None:
+        if self.is_draining:
+            raise RefusedError(Code.UNAVAILABLE, "The service is stopping.", _RETRY_AFTER_A_STOP)
 
     def add(self, rollout: OpenRollout, why_not: str = "") -> None:
         """With `why_not` it is cancelled at once. The caller has counted its episodes as its client's."""

@@ -58,7 +58,7 @@ def _json(body: bytes, status: int = 200) -> Response:
 @_open.get("/health", responses=_refusals(Code.UNAVAILABLE))
 async def health(service: TheService) -> wire.Health:
     """Whether the service takes requests. It needs no key."""
-    service.refuse_if_draining()
+    service.rollouts.refuse_if_draining()
     return wire.Health()
 
 
@@ -118,13 +118,13 @@ async def register_client(
     name: wire.ClientName, body: wire.Registration, service: TheService, owner: Owner
 ) -> wire.ClientState:
     """Registers a client, renews its lease, or tells of its new weights. Another server cancels its rollouts."""
-    return await service.register(owner, name, body)
+    return await service.registry.register(owner, name, body)
 
 
 @_guarded.delete("/v1/clients/{name}", status_code=204, responses=_refusals(Code.NOT_FOUND, Code.INVALID))
 async def unregister_client(name: wire.ClientName, service: TheService, owner: Owner) -> None:
     """Cancels its unfinished rollouts, and forgets it. Its results stay."""
-    await service.unregister(owner, name)
+    await service.registry.unregister(owner, name)
 
 
 async def _refuse(_request: Request, error: Exception) -> Response:

@@ -43,7 +43,7 @@ async def run_service(plan: Plan, keys: Keys, bound: socket.socket) -> None:
         rollouts = Rollouts(runtime.core, runtime.fleet.pools, database, folder)
         clients = Clients(config.serve, keys)
         service = Service(plan, runtime.fleet.pools, clients, rollouts, database, folder.journal.emit)
-        stack.push_async_callback(service.close)
+        stack.push_async_callback(service.registry.close)
         await _Attempt(config, folder, runtime, service, database).serve(keys, bound)
 
 
@@ -97,7 +97,7 @@ class _Attempt:
             await asyncio.sleep(_CHORES_EVERY)
             if self._pools.failure:
                 raise self._pools.failure
-            self._service.dismiss_the_silent()
+            self._service.registry.dismiss_the_silent()
             if time.monotonic() - reported >= self._config.watchdog.report_interval:
                 reported = time.monotonic()
                 self._report()

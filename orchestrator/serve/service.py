@@ -1,9 +1,8 @@
-"""What each request does, apart from HTTP."""
+"""What each request about a rollout does, apart from HTTP."""
 
 import asyncio
 import hashlib
 import json
-import logging
 import math
 import time
 from collections.abc import Sequence
@@ -16,17 +15,13 @@ from sandloop.orchestrator.rollouts.groups import Order
 from sandloop.orchestrator.serve.clients import Client, Clients
 from sandloop.orchestrator.serve.database import Accepted, Database, Ended
 from sandloop.orchestrator.serve.refusals import RefusedError
+from sandloop.orchestrator.serve.registry import Registry
 from sandloop.orchestrator.serve.rollouts import OpenRollout, Rollouts
 from sandloop.orchestrator.serve.saved_work import SavedWork
-from sandloop.orchestrator.serve.servers import CheckedServer, Servers
 from sandloop.orchestrator.serve.tasks import TaskSource, canonical_json
-from sandloop.orchestrator.telemetry.figures import counted
-from sandloop.orchestrator.wire import MAX_WAIT, ClientState, Code, Registration, RolloutRequest
-
-log = logging.getLogger("sandloop")
+from sandloop.orchestrator.wire import MAX_WAIT, Code, RolloutRequest
 
 _RESULTS_SIZE = 32 << 20
-_RETRY_AFTER_A_STOP = 5
 _CANCEL_TIMEOUT = 30.0
 
 
@@ -40,31 +35,23 @@ class Service:
         self, plan: Plan, pools: Pools, clients: Clients, rollouts: Rollouts, database: Database, emit: Emit
     ) -> None:
         self._config = plan.config
-        self._has_engines = plan.has_engines
         self._database = database
         self._emit = emit
         self.pools = pools
         self.clients = clients
         self.rollouts = rollouts
         self.tasks = TaskSource(plan)
-        self._servers = Servers(plan.config)
+        self.registry = Registry(plan, pools, clients, rollouts, emit)
         self._slots = sum(part.pool.size for part in plan.config.parts().values())
         self._queue_size = plan.config.serve.queue_size or max(4 * self._slots, 1024)
-        self._locks: WeakValueDictionary[tuple[str, str, str], asyncio.Lock] = WeakValueDictionary()
-
-    def _lock(self, kind: str, owner: str, name: str) -> asyncio.Lock:
-        """A retry may arrive while its first try is still being answered."""
-        return self._locks.setdefault((kind, owner, name), asyncio.Lock())
-
-    def refuse_if_draining(self) -> None:
-        if self.rollouts.is_draining:
-            raise RefusedError(Code.UNAVAILABLE, "The service is stopping.", _RETRY_AFTER_A_STOP)
+        self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
     async def submit(self, owner: str, request: RolloutRequest) -> tuple[bytes, bool]:
         """The rollout, and whether it is new."""
         body = canonical_json(request.model_dump(exclude_none=True))
         digest = hashlib.sha256(body).hexdigest()
-        async with self._lock("rollout", owner, request.id):
+        # A retry may arrive while its first try is still being answered.
+        async with self._locks.setdefault((owner, request.id), asyncio.Lock()):
             known = await self._find(owner, request.id)
             if known is None:
                 return self._shown(await self._accept(owner, request, body, digest)), True
@@ -73,7 +60,7 @@ class Service:
         return self._shown(known), False
 
     async def _accept(self, owner: str, request: RolloutRequest, body: bytes, digest: str) -> OpenRollout:
-        self.refuse_if_draining()
+        self.rollouts.refuse_if_draining()
         task, size = await self.tasks.task_of(request)
         client = self.clients.registered(owner, request.client)
         client.renew()
@@ -106,7 +93,7 @@ class Service:
 
     def _refuse_if_it_cannot_run(self, client: Client, temperature: float) -> None:
         if not client.server:
-            self._refuse_if_without_engines("client")
+            self.registry.refuse_if_without_engines("client")
         why_not = client.why_not_at(temperature)
         if why_not:
             raise RefusedError(Code.INVALID, why_not)
@@ -136,14 +123,6 @@ class Service:
         held = sum(pool.slots.held_by(client.label) for pool in self.pools)
         seconds = self.rollouts.mean_seconds * episodes / max(held, 1)
         return max(1, math.ceil(min(seconds, MAX_WAIT, client.lease / 2)))
-
-    def _refuse_if_without_engines(self, field: str) -> None:
-        if not self._has_engines:
-            raise RefusedError(
-                Code.INVALID,
-                f"{field}: the service has no model of its own. Register a vLLM server with PUT /v1/clients/NAME, and "
-                "name that client in each request.",
-            )
 
     async def _find(self, owner: str, rollout_id: str) -> OpenRollout | Ended | None:
         """Asking about a rollout renews its client's lease."""
@@ -204,79 +183,6 @@ class Service:
             await self.rollouts.wait_for_any([rollout], _CANCEL_TIMEOUT)
         return await self.get(owner, rollout_id)
 
-    async def register(self, owner: str, name: str, registration: Registration) -> ClientState:
-        """It returns once every worker knows the version, so each token that is sampled after that carries it."""
-        async with self._lock("client", owner, name):
-            client = self.clients.find(owner, name)
-            if client:
-                client.renew()
-            if not (client and client.is_registered and _asked_of(client) == registration.server):
-                client = self._enrol(owner, name, await self._checked_server(owner, name, registration))
-            elif registration.version and not client.server:
-                raise _version_without_server()
-            elif registration.version < client.version:
-                # It may be a request that was given up, and has been overtaken.
-                raise RefusedError(
-                    Code.OLDER_VERSION,
-                    f"version: client {name} is at {client.version} already. If it has gone back to older weights, "
-                    f"send DELETE /v1/clients/{name} first, which also cancels its rollouts.",
-                )
-            client.lease = min(registration.lease or math.inf, self._config.serve.lease)
-            server = client.server
-            has_news = server and (not server.for_workers.news or registration.version != client.version)
-            if server and has_news:
-                self.clients.note_version(server, registration.version)
-            if not client.is_registered:
-                client.is_registered = True
-                for rollout in self.rollouts.of(client):
-                    self.rollouts.start(rollout)
-            if server and has_news:
-                await self.pools.tell_weights(client.label, server.for_workers)
-            client.renew()
-            return client.state()
-
-    async def _checked_server(self, owner: str, name: str, registration: Registration) -> CheckedServer | None:
-        self.refuse_if_draining()
-        self.clients.refuse_one_too_many(owner, name)
-        if registration.server:
-            return await self._servers.check(registration.server)
-        self._refuse_if_without_engines("server")
-        if registration.version:
-            raise _version_without_server()
-        return None
-
-    def _enrol(self, owner: str, name: str, server: CheckedServer | None) -> Client:
-        """A client that the service knows only from before its restart keeps its rollouts."""
-        earlier = self.clients.find(owner, name)
-        if earlier and earlier.is_registered:
-            self.dismiss(earlier, "it has registered another server")
-        client = self.clients.find_or_add(owner, name)
-        client.server = server
-        self._emit("client_registered", client=client.label, model=client.model or self._config.model.name)
-        log.info("Client %s samples from %s.", client.label, server.asked.url if server else "the service's engine")
-        return client
-
-    async def unregister(self, owner: str, name: str) -> None:
-        async with self._lock("client", owner, name):
-            client = self.clients.find(owner, name)
-            if client:
-                self.dismiss(client, "it has left")
-
-    def dismiss(self, client: Client, why: str) -> None:
-        self.clients.forget(client)
-        rollouts = self.rollouts.of(client)
-        for rollout in rollouts:
-            self.rollouts.cancel(rollout, f"Client {client.name} is gone: {why}.")
-        self._emit("client_left", client=client.label, why=why, cancelled=len(rollouts))
-        if rollouts:
-            log.info("Client %s is gone, as %s. Cancelling %s.", client.label, why, counted(len(rollouts), "rollout"))
-
-    def dismiss_the_silent(self) -> None:
-        for client in self.clients:
-            is_registering = ("client", client.owner, client.name) in self._locks
-            if client.is_gone and not is_registering and not self.rollouts.is_draining:
-                self.dismiss(client, f"it sent no request within its lease of {client.lease:g} s")
-
     async def restore(self, work: SavedWork) -> int:
         """Goes on with the rollouts that an earlier attempt left. Returns how many there are."""
         restored = [await self._restored(*row) for row in await self._database.unfinished()]
@@ -295,7 +201,7 @@ class Service:
         try:
             task, size = await self.tasks.task_of(request)
             if not accepted.model:
-                self._refuse_if_without_engines("client")
+                self.registry.refuse_if_without_engines("client")
         except RefusedError as error:
             task = Task(request.task_id or "task", "", ())
             size = 0
@@ -303,16 +209,3 @@ class Service:
         order = Order(number, task, *self._sampling(request), version=0)
         client = self.clients.find_or_add(accepted.owner, accepted.client)
         return OpenRollout(accepted, order, client, size), why_not
-
-    async def close(self) -> None:
-        await self._servers.close()
-
-
-def _asked_of(client: Client) -> object:
-    return client.server.asked if client.server else None
-
-
-def _version_without_server() -> RefusedError:
-    return RefusedError(
-        Code.INVALID, "version: the service's own engine keeps its weights. To train, register a server of your own."
-    )

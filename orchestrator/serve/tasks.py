@@ -79,7 +79,8 @@ class TaskSource:
             task = _from_files(brought.files, settings)
         # Images and a task's health are kept by its id, so two different tasks must never share one.
         digest = hashlib.sha256(canonical_json(brought.model_dump())).hexdigest()[:16]
-        task = renamed(task, f"{brought.id}@{digest}", environment)
+        prefix = f"{environment}/" if environment else ""
+        task = renamed(task, f"{prefix}{brought.id}@{digest}", environment)
         refuse_tasks_of_another_kind(part.env, [task])
         for wanted in images_of(task):
             if wanted.name and not _IMAGE_NAME.fullmatch(wanted.name):
