@@ -35,6 +35,11 @@ _EXAMPLE: dict[str, Any] = {
 }
 
 
+def _one_of(**types: str) -> dict[str, Any]:
+    """Tells the spec that exactly one of these fields is given."""
+    return {"oneOf": [{"required": [name], "properties": {name: {"type": kind}}} for name, kind in types.items()]}
+
+
 class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -49,6 +54,8 @@ class BinaryFile(_Request):
 
 class BroughtTask(_Request):
     """A task that the service has not loaded. It has either `files` or `row`."""
+
+    model_config = ConfigDict(json_schema_extra=_one_of(files="object", row="object"))
 
     id: _Name = Field("task", description="For reports. The service adds a hash of the task to it.")
     files: dict[_Name, str | BinaryFile] | None = Field(
@@ -81,7 +88,7 @@ def _is_deeper(value: Any, limit: int) -> bool:
 class RolloutRequest(_Request):
     """Asks for one group: several episodes of one task. It has either `task_id` or `task`."""
 
-    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+    model_config = ConfigDict(json_schema_extra=_one_of(task_id="string", task="object") | {"examples": [_EXAMPLE]})
 
     id: RolloutId = Field(description="Chosen by the caller. A repeated request with this id runs once.")
     task_id: _Name | None = Field(None, description="One of `GET /v1/tasks`.")

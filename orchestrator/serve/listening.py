@@ -64,7 +64,8 @@ async def listening(app: ASGIApp, bound: socket.socket) -> AsyncIterator[None]:
     try:
         bound.listen(config.backlog)
     except OSError as error:  # Another service was starting at the same time.
-        raise _cannot_listen(*bound.getsockname()[:2], error=error) from None
+        host, port, *_ = bound.getsockname()
+        raise _cannot_listen(host, port, error) from None
     server = _Server(config)
     serving = asyncio.create_task(server.serve([bound]), name="HTTP server")
     try:

@@ -345,10 +345,9 @@ def test_schemathesis_finds_no_server_error_and_no_reply_outside_the_spec(servic
     """It cannot guess the one model that may be registered, so no address that it makes up is ever called."""
     if not shutil.which("schemathesis"):
         pytest.skip("schemathesis is not installed")
-    flags = f"--seed 17 --max-examples 25 --generation-database none --checks {','.join(CHECKS)} --no-color"
+    flags = f"--seed 17 --max-examples 60 --generation-database none --checks {','.join(CHECKS)} --no-color"
     command = ["schemathesis", "run", f"{service.url}/openapi.json", "-H", f"Authorization: Bearer {KEYS[1]}"]
     began = time.time()
     done = subprocess.run([*command, *flags.split()], cwd=tmp_path, capture_output=True, text=True, check=False)
-    print(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [event for event in service.events("rollout_accepted") if event["time"] > began]

@@ -1,6 +1,7 @@
 """`sandloop serve` in a process of its own, and plain HTTP to it."""
 
 import asyncio
+import contextlib
 import json
 import time
 import urllib.error
@@ -143,6 +144,11 @@ class PacedServer:
     async def _stream(self, request, tokens, logprob):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
+        with contextlib.suppress(ConnectionError):  # Closing the connection is how a request is aborted.
+            await self._write(response, tokens, logprob)
+        return response
+
+    async def _write(self, response, tokens, logprob):
         for token in tokens:
             if token is None:
                 self.waiting += 1
@@ -152,4 +158,3 @@ class PacedServer:
             choice = {"index": 0, "text": "", "token_ids": [token], "logprobs": {"token_logprobs": [logprob]}}
             await response.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
         await response.write(b"data: [DONE]\n\n")
-        return response
