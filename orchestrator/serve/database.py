@@ -1,6 +1,7 @@
 """`rollouts.db`: each request that was accepted, and its result once it has one. It is what survives a restart."""
 
 import asyncio
+import json
 import sqlite3
 import time
 import zlib
@@ -9,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sandloop.actors.errors import BadInputError, DiskError
 from sandloop.orchestrator.store.writer import Writer
@@ -28,9 +29,13 @@ CREATE TABLE rollouts (
     digest TEXT NOT NULL,
     accepted REAL NOT NULL,
     ended REAL,
+    file INTEGER NOT NULL DEFAULT 0,
     request BLOB,
-    result BLOB,
     UNIQUE (owner, id)
+);
+CREATE TABLE results (
+    number INTEGER PRIMARY KEY REFERENCES rollouts ON DELETE CASCADE,
+    result BLOB NOT NULL
 );
 CREATE INDEX by_end ON rollouts (ended);
 PRAGMA user_version = {_FORMAT};
@@ -107,8 +112,13 @@ class Database:
 
     async def end(self, number: int, result: bytes) -> None:
         packed = await asyncio.to_thread(zlib.compress, result, 1)
-        statement = "UPDATE rollouts SET ended = ?, request = NULL, result = ? WHERE number = ?"
-        await self._call(self._execute, statement, (time.time(), packed, number))
+        await self._call(self._end, number, packed)
+
+    def _end(self, number: int, packed: bytes) -> None:
+        with self._connection:
+            self._connection.execute("BEGIN")
+            self._execute("UPDATE rollouts SET ended = ?, request = NULL WHERE number = ?", (time.time(), number))
+            self._execute("INSERT OR REPLACE INTO results VALUES (?, ?)", (number, packed))
 
     def _execute(self, statement: str, values: Sequence[object]) -> int:
         """Returns how many rows it changed."""
@@ -120,7 +130,7 @@ class Database:
 
     def _ended(self, owner: str, ids: Sequence[str], size: int) -> dict[str, Ended | None]:
         found: dict[str, Ended | None] = {}
-        where = "FROM rollouts WHERE owner = ? AND id = ? AND ended > ?"
+        where = "FROM rollouts JOIN results USING (number) WHERE owner = ? AND id = ? AND ended > ?"
         for rollout_id in ids:
             columns = "digest, client, result" if size >= 0 else "digest, client, NULL"
             values = (owner, rollout_id, time.time() - self._keep)
@@ -132,18 +142,36 @@ class Database:
 
     async def unfinished(self) -> list[tuple[int, Accepted, bytes]]:
         """Each with its number and its request, in the order in which they came."""
-        return await self._call(self._unfinished, patient=True)
-
-    def _unfinished(self) -> list[tuple[int, Accepted, bytes]]:
-        rows = self._connection.execute(
+        statement = (
             "SELECT number, owner, id, client, model, digest, accepted, request FROM rollouts WHERE ended IS NULL "
             "ORDER BY number"
         )
+        rows = await self._call(self._select, statement, (), patient=True)
         return [(number, Accepted(*fields), request) for number, *fields, request in rows]
 
+    async def note_file(self, numbers: Sequence[int], file: int) -> None:
+        """The number of the file in `episodes/` that these rollouts are about to be written to."""
+        statement = "UPDATE rollouts SET file = ? WHERE number IN (SELECT value FROM json_each(?))"
+        await self._call(self._execute, statement, (file, json.dumps(numbers)))
+
+    async def without_a_file(self, last_file: int) -> list[int]:
+        """The numbers of the ended rollouts that are in no file up to this one. It notes that they are in none."""
+        await self._call(self._execute, "UPDATE rollouts SET file = 0 WHERE file > ?", (last_file,), patient=True)
+        statement = "SELECT number FROM rollouts WHERE ended IS NOT NULL AND file = 0 ORDER BY ended"
+        return [number for (number,) in await self._call(self._select, statement, (), patient=True)]
+
+    async def result(self, number: int) -> bytes:
+        ((packed,),) = await self._call(self._select, "SELECT result FROM results WHERE number = ?", (number,))
+        return zlib.decompress(packed)
+
+    def _select(self, statement: str, values: Sequence[object]) -> list[Any]:
+        return self._connection.execute(statement, values).fetchall()
+
     async def forget_expired(self) -> None:
-        """A few at a time, so that requests get their turns in between."""
-        statement = "DELETE FROM rollouts WHERE number IN (SELECT number FROM rollouts WHERE ended <= ? LIMIT ?)"
+        """Only those that are in `episodes/`, and a few at a time, so that requests get their turns in between."""
+        statement = (
+            "DELETE FROM rollouts WHERE number IN (SELECT number FROM rollouts WHERE ended <= ? AND file > 0 LIMIT ?)"
+        )
         while await self._call(self._execute, statement, (time.time() - self._keep, _FORGOTTEN_AT_ONCE)):
             pass
 
@@ -161,6 +189,7 @@ def _connect(path: Path) -> sqlite3.Connection:
         connection.execute("PRAGMA locking_mode = EXCLUSIVE")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA foreign_keys = ON")
         (stored_format,) = connection.execute("PRAGMA user_version").fetchone()
         if stored_format > _FORMAT:
             raise BadInputError(f"run.dir: {path} has format {stored_format}, which needs a newer sandloop.")

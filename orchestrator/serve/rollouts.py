@@ -13,19 +13,19 @@ from sandloop.actors.redaction import redact
 from sandloop.orchestrator.cluster.environment_pool import Pools
 from sandloop.orchestrator.rollouts.core import RolloutCore
 from sandloop.orchestrator.rollouts.groups import FinishedGroup, Group, Order
+from sandloop.orchestrator.serve.archive import Archive
 from sandloop.orchestrator.serve.clients import Client
 from sandloop.orchestrator.serve.database import Accepted, Database
 from sandloop.orchestrator.serve.refusals import RefusedError
 from sandloop.orchestrator.serve.results import encoded
 from sandloop.orchestrator.store.episode_files import Fate, StoredEpisode, storable
-from sandloop.orchestrator.store.run_folder import RunFolder
+from sandloop.orchestrator.store.journal import Journal
 from sandloop.orchestrator.wire import Code, Rollout, Status
 
 log = logging.getLogger("sandloop")
 
 _RETRY_A_WRITE_AFTER = 2.0
 _RETRY_AFTER_A_STOP = 5
-_EPISODES_A_FILE = 1024
 
 
 @dataclass(eq=False)
@@ -47,14 +47,14 @@ class OpenRollout:
 class Rollouts:
     """Runs the open rollouts, and stores each one's result exactly once."""
 
-    def __init__(self, core: RolloutCore, pools: Pools, database: Database, folder: RunFolder) -> None:
+    def __init__(self, core: RolloutCore, pools: Pools, database: Database, archive: Archive, journal: Journal) -> None:
         self._core = core
         self._pools = pools
         self._database = database
-        self._folder = folder
+        self._archive = archive
+        self._journal = journal
         self._open: dict[tuple[str, str], OpenRollout] = {}
         self._endings: set[asyncio.Task[None]] = set()
-        self._unarchived: list[StoredEpisode] = []
         self.is_draining = False
         self.mean_seconds = 0.0
         """Of the latest episodes."""
@@ -170,7 +170,7 @@ class Rollouts:
             try:
                 return await self._database.end(number, result)
             except DiskError as error:
-                self._folder.journal.emit("warning", message=f"{error} Results wait until they can be stored.")
+                self._journal.emit("warning", message=f"{error} Results wait until they can be stored.")
                 await asyncio.sleep(_RETRY_A_WRITE_AFTER)
 
     def _record(self, rollout: OpenRollout, result: Rollout, episodes: Sequence[StoredEpisode]) -> None:
@@ -183,7 +183,7 @@ class Rollouts:
             if not stored.episode.excluded:
                 self.mean_seconds += (stored.episode.seconds - self.mean_seconds) / 16
         self._core.settle([stored.episode for stored in episodes])
-        self._folder.journal.emit(
+        self._journal.emit(
             "rollout_ended",
             group_id=rollout.order.group_id,
             rollout_id=result.id,
@@ -192,14 +192,7 @@ class Rollouts:
             detail=result.detail,
             seconds=round(time.time() - rollout.accepted.time, 3),
         )
-        self._unarchived += episodes
-        if len(self._unarchived) >= _EPISODES_A_FILE:
-            self.archive()
-
-    def archive(self) -> None:
-        """Adds the episodes since the last call to `episodes/`, for the tools that read a run folder."""
-        self._folder.episodes.write_served(self._unarchived)
-        self._unarchived = []
+        self._archive.add(rollout.order.number, episodes)
 
     def begin_draining(self) -> None:
         """Only the rollouts that have begun go on. The others stay as they are, for the next start."""
@@ -217,7 +210,6 @@ class Rollouts:
             await asyncio.wait(self._endings, timeout=patience)
         for ending in self._endings:
             ending.cancel()
-        self.archive()
         for rollout in self:
             for waiter in rollout.waiters:
                 waiter.set()

@@ -9,8 +9,8 @@ from contextlib import AsyncExitStack
 from sandloop.actors.errors import DiskError
 from sandloop.actors.process import raise_descriptor_limit
 from sandloop.orchestrator.cluster.signals import current_stop
-from sandloop.orchestrator.config import Config
 from sandloop.orchestrator.config.plan import Plan
+from sandloop.orchestrator.serve.archive import Archive
 from sandloop.orchestrator.serve.clients import Clients
 from sandloop.orchestrator.serve.database import Database
 from sandloop.orchestrator.serve.keys import Keys
@@ -40,30 +40,31 @@ async def run_service(plan: Plan, keys: Keys, bound: socket.socket) -> None:
         stack.push_async_callback(database.close)
         log.info("Starting a service with %s, in %s.", counted(len(plan.eval_tasks), "task"), folder.path)
         runtime = await stack.enter_async_context(started(plan, folder))
-        rollouts = Rollouts(runtime.core, runtime.fleet.pools, database, folder)
-        clients = Clients(config.serve, keys)
-        service = Service(plan, runtime.fleet.pools, clients, rollouts, database, folder.journal.emit)
-        stack.push_async_callback(service.registry.close)
-        await _Attempt(config, folder, runtime, service, database).serve(keys, bound)
+        await _Attempt(plan, keys, folder, runtime, database).serve(bound)
 
 
 class _Attempt:
-    def __init__(
-        self, config: Config, folder: RunFolder, runtime: Runtime, service: Service, database: Database
-    ) -> None:
-        self._config = config
+    """Gives the service's parts their collaborators, and runs them."""
+
+    def __init__(self, plan: Plan, keys: Keys, folder: RunFolder, runtime: Runtime, database: Database) -> None:
+        self._config = plan.config
+        self._keys = keys
         self._folder = folder
         self._core = runtime.core
         self._fleet = runtime.fleet
         self._pools = runtime.fleet.pools
         self._watchdog = runtime.watchdog
-        self._service = service
-        self._rollouts = service.rollouts
         self._database = database
-        self._work = SavedWork(config, folder, runtime.core.logs)
-        self._stopping = asyncio.Event()
+        self._archive = Archive(database, folder)
+        self._work = SavedWork(plan.config, folder, runtime.core.logs)
+        self._rollouts = Rollouts(runtime.core, self._pools, database, self._archive, folder.journal)
+        clients = Clients(plan.config.serve, keys)
+        self._service = Service(plan, self._pools, clients, self._rollouts, database, folder.journal.emit)
+        self._is_stopping = False
 
-    async def serve(self, keys: Keys, bound: socket.socket) -> None:
+    async def serve(self, bound: socket.socket) -> None:
+        keys = self._keys
+        await self._archive.catch_up()
         try:
             restored = await self._service.restore(self._work)
         except BaseException:
@@ -86,7 +87,7 @@ class _Attempt:
                 assert this_task
                 this_task.uncancel()
             finally:
-                self._stopping.set()
+                self._is_stopping = True
                 await self._drain()
                 await self._stop(saving)
 
@@ -109,17 +110,20 @@ class _Attempt:
             log.info("%s. Unfinished episodes: %s.", self._pools.describe(), shares)
 
     async def _save_on_schedule(self) -> None:
-        while True:
+        """It is never cancelled, since a write that is given up might land after the last save."""
+        saved = time.monotonic()
+        while not self._is_stopping:
+            await asyncio.sleep(_CHORES_EVERY)
+            is_due = time.monotonic() - saved >= self._config.serve.save_every
             try:
-                await asyncio.wait_for(self._stopping.wait(), self._config.serve.save_every)
-                return
-            except TimeoutError:
-                self._rollouts.archive()
-            try:
-                await self._save_work()
-                await self._database.forget_expired()
+                if is_due or self._archive.is_full:
+                    await self._archive.write()
+                if is_due:
+                    saved = time.monotonic()
+                    await self._save_work()
+                    await self._database.forget_expired()
             except DiskError as error:
-                self._folder.journal.emit("warning", message=f"The work in flight is not saved: {error}")
+                self._folder.journal.emit("warning", message=f"The service cannot save its work: {error}")
 
     async def _save_work(self) -> None:
         finished = [episode for rollout in self._rollouts for episode in rollout.kept.values()]
@@ -144,7 +148,9 @@ class _Attempt:
         await self._core.close()
         await self._rollouts.close(_DISK_TIMEOUT)
         self._folder.disk.hurry()
+        await self._service.registry.close()
         await saving
+        await self._archive.write()
         await self._save_work()
         left = len(list(self._rollouts))
         if left:

@@ -37,7 +37,7 @@ class EpisodeStore:
         paths = [path for path in folder.glob("*.parquet") if FILE_STEM.fullmatch(path.stem)]
         self._names = {path.name for path in paths}
         files = map(_kind_and_step, self._names)
-        self._last_served = max((number for kind, number in files if kind == "served"), default=0)
+        self.last_served = max((number for kind, number in files if kind == "served"), default=0)
         # Only the writer's thread uses these two.
         self._sizes = {path.name: path.stat().st_size for path in paths} if max_size else {}
         self._has_removed = False
@@ -50,9 +50,8 @@ class EpisodeStore:
 
     def write_served(self, episodes: Sequence[StoredEpisode]) -> None:
         """Its files are numbered as they come, across a service's attempts."""
-        if episodes:
-            self._last_served += 1
-            self._write(f"served-{self._last_served:06}.parquet", episodes)
+        self.last_served += 1
+        self._write(f"served-{self.last_served:06}.parquet", episodes)
 
     def write_untrained(self, step: int, episodes: Sequence[StoredEpisode]) -> None:
         """`step` is the one that was being gathered, which may have several such files."""

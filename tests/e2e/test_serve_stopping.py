@@ -99,6 +99,7 @@ def test_neither_sigterm_nor_kill_9_loses_a_result_a_request_or_the_work_in_flig
         kill_at_once([second.driver, *second.processes()])
 
     (gates / "killed").touch()
+    max(second.dir.glob("episodes/served-*")).unlink()  # As if the kill had come before it was written.
     third, url = start_service(tmp_path, settings)
     with third:
         caller = Caller(url)
@@ -111,6 +112,8 @@ def test_neither_sigterm_nor_kill_9_loses_a_result_a_request_or_the_work_in_flig
     assert not third.processes()
     ended = [event["episode_id"] for event in third.events("episode_ended")]
     assert len(ended) == len(set(ended))
+    archived = [row["episode_id"] for row in third.episodes("served-*")]
+    assert len(archived) == len(set(archived)) == 11
 
 
 @pytest.mark.slow

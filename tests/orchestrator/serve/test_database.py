@@ -17,6 +17,7 @@ async def test_a_result_expires_after_its_time_and_its_number_is_never_given_aga
     waiting = await database.accept(accepted("waiting"), b"request")
     number = await database.accept(accepted("old"), b"request")
     await database.end(number, b"result")
+    await database.note_file([number], 1)
     now = time.time()
     monkeypatch.setattr(time, "time", lambda: now + 90)
     await database.forget_expired()
@@ -27,10 +28,24 @@ async def test_a_result_expires_after_its_time_and_its_number_is_never_given_aga
     await database.close()
     with contextlib.closing(sqlite3.connect(tmp_path / "rollouts.db")) as connection:
         assert connection.execute("SELECT id FROM rollouts").fetchall() == [("waiting",)]
+        assert connection.execute("SELECT * FROM results").fetchall() == []
 
     database = Database(tmp_path / "rollouts.db", keep=100, timeout=60)
     assert [(row[0], row[2]) for row in await database.unfinished()] == [(waiting, b"request")]
     assert await database.accept(accepted("old"), b"request") > number
+    await database.close()
+
+
+async def test_a_rollout_whose_file_was_never_written_is_found_however_often_that_happens(tmp_path):
+    database = Database(tmp_path / "rollouts.db", keep=100, timeout=60)
+    written, lost, never_noted, _ = [await database.accept(accepted(name), b"") for name in "abcd"]
+    for number in (written, lost, never_noted):
+        await database.end(number, b"result")
+    await database.note_file([written], 1)
+    await database.note_file([lost], 2)
+    assert await database.without_a_file(last_file=1) == [lost, never_noted]
+    await database.note_file([never_noted], 2)
+    assert await database.without_a_file(last_file=2) == [lost]
     await database.close()
 
 
