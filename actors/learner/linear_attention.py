@@ -35,9 +35,9 @@ class _Convolution(nn.Module):
         mixed = layout.to_heads(self._by_head(mixed))
         filters = self._by_head(self.weight[:, 0].T)[:, layout.local_heads(self._heads)].flatten(1).T.contiguous()
         channels = mixed.flatten(1)[None]
-        output: torch.Tensor
-        output, _ = self._kernels.causal_conv1d(channels, filters, activation=self._activation, **layout.bounds)
-        return output.reshape(mixed.shape)
+        convolved, _ = self._kernels.causal_conv1d(channels, filters, activation=self._activation, **layout.bounds)
+        output: torch.Tensor = convolved.reshape(mixed.shape)
+        return output
 
 
 class _GatedNorm(nn.Module):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ def _flops_per_token(weight: nn.Parameter) -> int:
     return 2 * products * weight.numel()
 
 
-def _body_flops(model: PreTrainedModel, embeddings: set[nn.Parameter]) -> float:
+def _body_flops(model: PreTrainedModel, embeddings: set[Any]) -> float:
     """For each token. Of a layer's experts, only those that it is routed to count."""
     shares: dict[nn.Parameter, float] = dict.fromkeys(embeddings, 0.0)
     chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)

@@ -98,8 +98,10 @@ def _sequence_by_sequence(
 
 
 # Flash attention takes grouped heads as they are. Torch 2.13 wants to be told of them, and 2.11 has no such keyword.
-_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-FLASH_VARLEN = AttentionKernel("flash_varlen", functools.partial(varlen_attn, **_GROUPED_HEADS))
+_TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
+FLASH_VARLEN = AttentionKernel(
+    "flash_varlen", functools.partial(varlen_attn, enable_gqa=True) if _TAKES_GQA else varlen_attn
+)
 SDPA = AttentionKernel("sdpa", _sequence_by_sequence)
 
 
