@@ -108,6 +108,8 @@ class DiesAtGrading(Bubblewrap):
 
 def script_for(agent: str, commands: list[str]) -> list[str]:
     def call(command: str) -> str:
+        if agent == "codex" and command.startswith("nohup"):
+            command = f"setsid {command} sleep 0.2"  # Codex would kill the server as the command ends.
         tool, argument = SHELL_TOOLS.get(agent, ("bash", "command"))
         return f"<tool_call>\n{json.dumps({'name': tool, 'arguments': {argument: command}})}\n</tool_call>"
 
