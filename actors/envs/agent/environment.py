@@ -4,7 +4,6 @@ import contextlib
 import shlex
 import socket
 from dataclasses import replace
-from functools import partial
 
 from sandloop.actors.envs.agent.installation import Installation
 from sandloop.actors.envs.agent.presets import PRESETS
@@ -92,13 +91,25 @@ class AgentEnvironment:
     async def rollout(self, task: Task, sandbox: EpisodeSandbox, generate: Generate) -> Grade | PendingGrade:
         await sandbox.ready()
         listener = await sandbox.listen() if Need.LISTENER in sandbox.provides else None
+        has_acted = False
+
+        async def run_step(step: Task) -> AgentRun:
+            nonlocal has_acted
+            run = await self._serve(sandbox, generate, listener, step, has_acted)
+            has_acted = has_acted or run.session.turns > 0
+            return run
+
         with listener or contextlib.nullcontext():
-            return await self._kind_of(task).rollout(task, sandbox, partial(self._serve, sandbox, generate, listener))
+            return await self._kind_of(task).rollout(task, sandbox, run_step)
 
     async def _serve(
-        self, sandbox: EpisodeSandbox, generate: Generate, listener: socket.socket | None, task: Task
+        self, sandbox: EpisodeSandbox, generate: Generate, listener: socket.socket | None, task: Task, has_acted: bool
     ) -> AgentRun:
-        """Runs the agent once. The gateway closes its listener, and the next step needs it too, so it gets a copy."""
+        """Runs the agent once. The gateway closes its listener, and the next step needs it too, so it gets a copy.
+
+        If the policy `has_acted` in an earlier step, it can have kept the agent from starting. That must not
+        count as a broken task, which would spare it its reward.
+        """
         settings = self._settings
         kind = self._kind_of(task)
         session = Session(generate, settings.max_turns_for(task), settings.on_malformed_call == "tell")
@@ -109,7 +120,12 @@ class AgentEnvironment:
         if replayable:
             await replayable.agent_starts(clock, self._preset.own_files if self._preset else (), task.variables)
         async with self._gateway.opened(session, listener.dup() if listener else None) as access:
-            result = await self._run(task, sandbox, session, script, access, clock)
+            try:
+                result = await self._run(task, sandbox, session, script, access, clock)
+            except (MemoryLimitError, DiskLimitError) as error:
+                if has_acted or session.last_reply:
+                    raise
+                raise TaskBrokenError(f"before the agent had a reply, {error}") from None
             self._last_tools -= session.answered_tools
             stopped_short = self._stopped_short(session, result)
             if stopped_short and not listener:
@@ -118,7 +134,7 @@ class AgentEnvironment:
             if replayable:
                 replayable.agent_stopped_short()
             self._note_last_tool(session, result)
-        self._rule_out_our_faults(session, result)
+        self._rule_out_our_faults(session, result, has_acted)
         outcome = Outcome.TIME_LIMIT if result.timed_out else session.limit or Outcome.SUBMITTED
         if replayable:
             await replayable.agent_ended(outcome)
@@ -134,10 +150,8 @@ class AgentEnvironment:
         name = self._settings.agent or self._command
         try:
             result = await run_agent(sandbox, session, script, variables, clock, self._settings.episode_timeout)
-        except EpisodeError as error:
+        except EpisodeError:
             sandbox.record(Turn(name, ""))
-            if isinstance(error, MemoryLimitError | DiskLimitError) and not session.last_reply:
-                raise TaskBrokenError(f"before the agent had a reply, {error}") from None
             raise
         key = access.key.encode()
         result = replace(
@@ -166,14 +180,14 @@ class AgentEnvironment:
         if len(uses) == 1 and not result.exit_code and not self._preset:
             self._last_tools.add(uses[0].name)
 
-    def _rule_out_our_faults(self, session: Session, result: CommandResult) -> None:
+    def _rule_out_our_faults(self, session: Session, result: CommandResult, has_acted: bool) -> None:
         """An agent that was not served, or never started, must not be graded as if the policy had failed."""
         if session.failure:
             raise session.failure
         if session.too_long and not session.last_reply:
             raise session.too_long
         # A preset may exit with 0 after it failed.
-        if not session.turns and (result.exit_code or self._preset):
+        if not has_acted and not session.turns and (result.exit_code or self._preset):
             said = result.text.strip()[-1000:]
             raise TaskBrokenError(f"the agent ended with {result.exit_code} before it had a reply: {said}")
 

@@ -18,6 +18,7 @@ from sandloop.actors.process import reserved_port
 from sandloop.actors.records import Assignment, Outcome
 from tests.actors.envs.test_agent import rig
 from tests.actors.envs.test_agent_delays import Remote
+from tests.actors.envs.test_steps import TWO_STEPS, WRITE_A_THEN_B, harbor_task
 from tests.support.agents import dying_at, require
 from tests.support.episodes import scripted_spec
 from tests.support.gateway import Tap, call
@@ -183,6 +184,13 @@ async def test_a_broken_connection_costs_neither_a_turn_nor_a_replay():
     made = codex(SOLVE, "Done.", backend=f"{Remote.__module__}:Remote", sandbox={"options": {"drop": [1]}})
     assert_solved_in_one_segment(made, await made.run(terminal_task()))
     assert len(made.tap.requests) == 2
+
+
+async def test_a_policy_that_keeps_it_from_starting_in_the_next_step_keeps_its_low_reward(tmp_path):
+    made = codex(runs("touch a; mv ~/.codex ~/.cache; touch ~/.codex"), "Done.")
+    episode = await made.run(harbor_task(tmp_path, TWO_STEPS.format(""), WRITE_A_THEN_B))
+    assert (episode.reward, episode.restarts, len(made.tap.requests)) == (0.5, 0, 2), episode
+    assert episode.turns[1].exit_code == 1
 
 
 @pytest.mark.slow
