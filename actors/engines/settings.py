@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from sandloop.actors.errors import BadInputError
+from sandloop.actors.modeling.exported_adapter import ExportedAdapter
 from sandloop.actors.modeling.settings import Hardware, ModelSettings
-from sandloop.actors.plugins import check_name
+from sandloop.actors.plugins import check_name, resolve
 from sandloop.actors.settings import Delay, Duration, Settings, Size
 
 
@@ -25,6 +26,8 @@ class EngineTraits:
     """The extra of sandloop that must be installed for it."""
     can_broadcast: bool = False
     """It can receive weights over NCCL."""
+    built_in_model: bool = False
+    """It is one of ours that runs the model, and so is an `AdapterServer` and a `WeightReader`."""
     allows_tensor_parallel: bool = True
     has_tokens: bool = True
     """False for a chat API. `model.name` is then no Hugging Face model, and its episodes cannot be trained on."""
@@ -33,10 +36,13 @@ class EngineTraits:
 
 
 _BUILT_IN = {
-    "vllm": ("sandloop.actors.engines.vllm:VllmEngine", EngineTraits(extra="vllm", can_broadcast=True)),
+    "vllm": (
+        "sandloop.actors.engines.vllm:VllmEngine",
+        EngineTraits(extra="vllm", can_broadcast=True, built_in_model=True),
+    ),
     "transformers": (
         "sandloop.actors.engines.transformers:TransformersEngine",
-        EngineTraits(allows_tensor_parallel=False),
+        EngineTraits(allows_tensor_parallel=False, built_in_model=True),
     ),
     "server": (
         "sandloop.actors.engines.server:ServerEngine",
@@ -90,7 +96,9 @@ class EngineSettings(Settings):
         "For `api`: how long a request is tried again.",
     )
     weight_sync: Literal["auto", "nccl", "object_store"] = Field(
-        "auto", description="How weights reach the engines. `auto` is `nccl` for vLLM on GPUs of its own."
+        "auto",
+        description="How whole weights reach the engines. `auto` is `nccl` for vLLM on GPUs of its own. "
+        "A LoRA adapter always goes through the object store.",
     )
     max_drift: float | None = Field(
         None,
@@ -121,6 +129,12 @@ class EngineSettings(Settings):
     def traits(self) -> EngineTraits:
         return _TRAITS.get(self.kind, _PLUGIN_TRAITS)
 
+    def provides(self, method: Literal["load_adapter", "weight_digests"]) -> bool:
+        """Whether the engine has this method of `syncing.py`. For a user's own, that imports its class."""
+        if self.kind in _TRAITS:
+            return self.traits.built_in_model
+        return hasattr(resolve("engine.kind", self.kind, ENGINES), method)
+
     def resolved(self, on_gpus: bool, training: bool) -> "EngineSettings":
         """These settings, with each `auto` replaced by what it means on this hardware."""
         kind = self.kind
@@ -142,6 +156,17 @@ class EngineSettings(Settings):
 
 
 @dataclass(frozen=True)
+class AdapterSpec:
+    """The LoRA adapter that an engine computes beside the model's weights."""
+
+    rank: int
+    modules: tuple[str, ...] = ()
+    """As in `learner.lora_modules`."""
+    exported: ExportedAdapter | None = None
+    """If set, the engine starts with this adapter on its base, in place of the export's merged weights."""
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     """All that an engine is constructed with. The driver makes one, and sends it to each engine's actor."""
 
@@ -153,3 +178,19 @@ class EngineSpec:
     temperature: float = 1.0
     key: str | None = field(default=None, repr=False)
     """For its server. It comes from the driver's environment, which a node of a cluster does not have."""
+    adapter: AdapterSpec | None = None
+    follows_learner: bool = False
+    """Whether a learner of ours sends it weights, and checks them."""
+
+    @property
+    def first_weights(self) -> ModelSettings:
+        """The model whose weights it loads at the start."""
+        if self.adapter and self.adapter.exported:
+            base = self.adapter.exported.base
+            return self.model.model_copy(update={"name": base.name, "revision": base.revision})
+        return self.model
+
+    @property
+    def takes_broadcasts(self) -> bool:
+        """An adapter is too small to need one."""
+        return self.settings.weight_sync == "nccl" and self.adapter is None

@@ -14,12 +14,16 @@ from sandloop.actors.engines.batcher import BatchedRequest, Batcher
 from sandloop.actors.engines.partial_completion import PartialCompletion
 from sandloop.actors.engines.protocol import Completion, Request, StallClock, Vocabulary
 from sandloop.actors.engines.settings import EngineSpec
+from sandloop.actors.engines.syncing import WRONG, Shapes
+from sandloop.actors.engines.transformers_adapter import ServedAdapter
 from sandloop.actors.engines.vocabulary import load_vocabulary
 from sandloop.actors.errors import BadInputError, EngineLostError
+from sandloop.actors.modeling.adapter import adapted_layers, read_adapter
 from sandloop.actors.modeling.attention import has_plain_attention
+from sandloop.actors.modeling.digests import digest
 from sandloop.actors.modeling.loading import load_config, load_model
 from sandloop.actors.modeling.projection import Float32Head
-from sandloop.actors.modeling.weights import tensors_in
+from sandloop.actors.modeling.weights import saved_buffers, tensors_in
 from sandloop.actors.records import WeightBucket
 
 T = TypeVar("T")
@@ -36,6 +40,7 @@ class TransformersEngine:
         self._failure: Exception | None = None
         self._stall_clock = StallClock()
         self._version = 0
+        self._adapter: ServedAdapter | None = None
 
     async def _on_model_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
@@ -52,12 +57,18 @@ class TransformersEngine:
             )
         self._vocabulary = load_vocabulary(spec.model)
         self._tokenizer = Tokenizer.from_str(self._vocabulary.tokenizer_json)
-        self._model = load_model(spec.model, spec.hardware).requires_grad_(False)
+        self._model = load_model(spec.first_weights, spec.hardware).requires_grad_(False)
+        layers = adapted_layers(self._model, spec.adapter.modules) if spec.adapter else []
         nn.Module.to(self._model, spec.hardware.device)
         if spec.model.fp32_head:
             self._model.set_output_embeddings(Float32Head(self._model.get_output_embeddings()))
         if spec.hardware.device == "cpu":
             _use_onednn(self._model)
+        if spec.adapter:
+            self._adapter = ServedAdapter(self._model, layers)
+            exported = spec.adapter.exported
+            if exported:
+                self._adapter.load(dict(read_adapter(exported.folder, exported.scale)))
         self._batcher = Batcher(self._model, spec.settings.cache_size, spec.settings.max_requests)
         longest = min(spec.max_tokens, self._vocabulary.context_length)
         if self._batcher.capacity < longest:
@@ -109,9 +120,30 @@ class TransformersEngine:
             weights = dict(tensors_in(buckets))
             for name, parameter in self._model.named_parameters():
                 parameter.copy_(weights[name])
+            for name, buffer in saved_buffers(self._model).items():
+                buffer.copy_(weights.get(name, buffer))
+            if self._adapter:
+                self._adapter.matrices = {}
             self._version = version
 
         await self._on_model_thread(load)
+
+    async def load_adapter(self, buckets: Sequence[WeightBucket], version: int) -> None:
+        def load() -> None:
+            assert self._adapter is not None
+            self._adapter.load(dict(tensors_in(buckets)))
+            self._version = version
+
+        await self._on_model_thread(load)
+
+    async def weight_digests(self, shapes: Shapes) -> dict[str, int]:
+        def read() -> dict[str, int]:
+            tensors = dict(self._model.named_parameters()) | saved_buffers(self._model)
+            if self._adapter:
+                tensors |= self._adapter.matrices
+            return {name: digest(tensors[name]) if name in tensors else WRONG for name in shapes}
+
+        return await self._on_model_thread(read)
 
     async def seconds_stuck(self) -> float:
         return self._stall_clock.seconds_stuck()

@@ -5,28 +5,41 @@ import contextlib
 import itertools
 import math
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from sandloop.actors.engines.partial_completion import PartialCompletion
 from sandloop.actors.engines.protocol import Completion, Request, StallClock, Vocabulary
-from sandloop.actors.engines.settings import EngineSpec
-from sandloop.actors.engines.vllm_worker import WeightLoader
+from sandloop.actors.engines.settings import AdapterSpec, EngineSpec
+from sandloop.actors.engines.syncing import WRONG, Shapes
+from sandloop.actors.engines.vllm_readback import whole_digests
+from sandloop.actors.engines.vllm_worker import WeightLoader, adapter_request
 from sandloop.actors.engines.vocabulary import load_vocabulary
-from sandloop.actors.errors import EngineLostError
+from sandloop.actors.errors import BadInputError, EngineLostError, RunError
+from sandloop.actors.log_tail import LogFiles
+from sandloop.actors.modeling.adapter import adapted_layers, is_matrix, read_adapter
 from sandloop.actors.modeling.attention import has_plain_attention
 from sandloop.actors.modeling.loading import load_config
-from sandloop.actors.modeling.weights import tensors_in
+from sandloop.actors.modeling.weights import into_buckets, tensors_in
 from sandloop.actors.plugins import require_extra
 from sandloop.actors.process import heavy_imports
 from sandloop.actors.records import BroadcastStage, WeightBucket
+from sandloop.actors.redaction import redact
 
 _PARTS_OF_A_MULTIMODAL_MODEL = ("model.language_model.", "model.visual.", "model.vision_", "model.multi_modal_")
 _CORE_DIED = "vLLM's engine core died"
+# The sizes in which vLLM makes room for an adapter.
+_ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_OUTPUTS = ("/proc/self/fd/1", "/proc/self/fd/2")
+# The last line of a traceback, after the name of the process and the logger's own prefix.
+_EXCEPTION = re.compile(r"^(?:.*?[\])m] )?((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$", re.MULTILINE)
 
 
 def _prepare_for_cpu(spec: EngineSpec) -> None:
@@ -40,6 +53,37 @@ def _prepare_for_cpu(spec: EngineSpec) -> None:
         os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
 
 
+def _adapter_arguments(adapter: AdapterSpec, config: PreTrainedConfig) -> dict[str, Any]:
+    room = next((rank for rank in _ADAPTER_RANKS if rank >= adapter.rank), None)
+    if room is None:
+        raise BadInputError(f"learner.lora_rank: vLLM serves adapters of a rank up to {_ADAPTER_RANKS[-1]}.")
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config)
+    # Left alone, it would also wrap the experts, the routers and the head, and compute a product of zeros for each.
+    modules = {name.rpartition(".")[2] for name in adapted_layers(skeleton, adapter.modules)}
+    if "shared_expert_gate" in modules:
+        modules.add("expert_gate")  # vLLM calls the same layer by this name, and would miss its adapter.
+    if "kv_b_proj" in modules:
+        raise BadInputError(
+            "learner.lora_modules: vLLM folds this model's kv_b_proj into its attention, and would not apply an "
+            f"adapter there. Name the other layers: {', '.join(sorted(modules - {'kv_b_proj'}))}."
+        )
+    return {"enable_lora": True, "max_loras": 1, "max_lora_rank": room, "lora_target_modules": sorted(modules)}
+
+
+def _first_exception(offsets: dict[str, int]) -> str | None:
+    """The first that vLLM's processes have printed since these offsets. Later ones only follow from it."""
+    for path, offset in offsets.items():
+        with open(path, "rb") as file:
+            file.seek(offset)
+            printed = file.read().decode(errors="replace")
+        # It also prints the tracebacks of optional imports, as warnings.
+        found = _EXCEPTION.search("\n".join(line for line in printed.splitlines() if "WARNING" not in line))
+        if found:
+            return redact(found[1])
+    return None
+
+
 class VllmEngine:
     """Runs vLLM beside its actor. New weights come as files, or over NCCL as a `BroadcastReceiver`."""
 
@@ -49,6 +93,7 @@ class VllmEngine:
         self._stall_clock = StallClock()
         self._version = 0
         self._llm: Any = None
+        self._adapter_request: Any = None
 
     async def start(self) -> Vocabulary:
         require_extra("engine.kind", "vllm")
@@ -61,21 +106,41 @@ class VllmEngine:
             _prepare_for_cpu(spec)
         with heavy_imports():
             from vllm import AsyncEngineArgs
+            from vllm.usage.usage_lib import UsageContext
             from vllm.v1.engine.async_llm import AsyncLLM
 
-        config = await asyncio.to_thread(load_config, spec.model)
+        config = await asyncio.to_thread(load_config, spec.first_weights)
         # Of a model that can also see, such as Qwen3.5, the learner holds and sends only the language model.
         self._multimodal = hasattr(config, "vision_config")
         self._has_plain_attention = has_plain_attention(config)
-        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**self._engine_arguments()))
+        arguments = AsyncEngineArgs(**self._engine_arguments(config))
+        offsets = {path: os.path.getsize(path) for path in _OUTPUTS if os.path.isfile(path)}
+        try:
+            # A server's batches are four times as large on an H100 as those that it would choose otherwise.
+            self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.OPENAI_API_SERVER)
+        except RuntimeError as error:
+            # Its core is another process, which only prints why it failed.
+            cause = _first_exception(offsets)
+            if cause is None:
+                raise
+            raise RunError(f"vLLM could not start: {cause}{LogFiles.of_this_process().tail()}") from error
+        if spec.adapter:
+            await self._start_adapter(spec.adapter)
         return self._vocabulary
 
-    def _engine_arguments(self) -> dict[str, Any]:
+    async def _start_adapter(self, adapter: AdapterSpec) -> None:
+        self._adapter_request = adapter_request()
+        await self._llm.collective_rpc(WeightLoader.blank_adapter.__name__)
+        if adapter.exported:
+            matrices = read_adapter(adapter.exported.folder, adapter.exported.scale)
+            await self.load_adapter(list(into_buckets(matrices)), 0)
+
+    def _engine_arguments(self, config: PreTrainedConfig) -> dict[str, Any]:
         spec = self._spec
         settings = spec.settings
         defaults: dict[str, Any] = {
-            "model": spec.model.name,
-            "revision": spec.model.revision,
+            "model": spec.first_weights.name,
+            "revision": spec.first_weights.revision,
             "dtype": spec.model.dtype_on(spec.hardware),
             "max_model_len": min(spec.max_tokens, self._vocabulary.context_length),
             "max_num_seqs": settings.max_requests,
@@ -86,7 +151,7 @@ class VllmEngine:
         if settings.tensor_parallel > 1:
             # Left alone in an actor, it may want more actors, and so more GPUs.
             defaults["distributed_executor_backend"] = "mp"
-        if settings.weight_sync == "nccl":
+        if spec.takes_broadcasts:
             defaults["weight_transfer_config"] = {"backend": "nccl"}
         if self._multimodal:
             defaults["language_model_only"] = True
@@ -97,6 +162,9 @@ class VllmEngine:
                 defaults["enable_chunked_prefill"] = False
         else:
             defaults["gpu_memory_utilization"] = settings.memory_share
+            if spec.follows_learner and "quantization" not in settings.options:
+                # Its default on an H100. The others shuffle the experts, which could then not be read back.
+                defaults["moe_backend"] = "triton"
 
         head_overrides = {"head_dtype": "float32"} if spec.model.fp32_head else {}
         fixed = {
@@ -108,6 +176,8 @@ class VllmEngine:
             "logprobs_mode": "processed_logprobs",
             "worker_extension_cls": f"{WeightLoader.__module__}.{WeightLoader.__name__}",
         }
+        if spec.adapter:
+            fixed |= _adapter_arguments(spec.adapter, config)
         return defaults | settings.options | fixed
 
     async def generate(self, request: Request) -> Completion:
@@ -135,7 +205,9 @@ class VllmEngine:
         priority = -1 if request.urgent else 0  # The lowest goes first.
         try:
             # Closing the stream aborts the request.
-            stream = self._llm.generate(prompt, sampling, str(next(self._ids)), priority=priority)
+            stream = self._llm.generate(
+                prompt, sampling, str(next(self._ids)), lora_request=self._adapter_request, priority=priority
+            )
             async with contextlib.aclosing(stream):
                 async for output in stream:
                     self._stall_clock.note_progress()
@@ -148,14 +220,28 @@ class VllmEngine:
         raise RuntimeError("vLLM ended a request before its reply was complete")
 
     async def load_weights(self, buckets: Sequence[WeightBucket], version: int) -> None:
+        await self._load(WeightLoader.load_weight_files.__name__, buckets, version)
+
+    async def load_adapter(self, buckets: Sequence[WeightBucket], version: int) -> None:
+        assert self._spec.adapter is not None
+        await self._load(WeightLoader.load_adapter_files.__name__, buckets, version, self._spec.adapter.rank)
+
+    async def _load(self, method: str, buckets: Sequence[WeightBucket], version: int, *arguments: Any) -> None:
         with tempfile.TemporaryDirectory(prefix="sandloop-weights-") as folder:
             paths = [f"{folder}/{index}.safetensors" for index in range(len(buckets))]
             for path, bucket in zip(paths, buckets, strict=True):
                 tensors = {self._vllm_name(name): tensor for name, tensor in tensors_in([bucket])}
                 await asyncio.to_thread(save_file, tensors, path)
             await self._pause()
-            await self._llm.collective_rpc(WeightLoader.load_weight_files.__name__, args=(paths,))
+            await self._llm.collective_rpc(method, args=(paths, *arguments))
         await self._resume(version)
+
+    async def weight_digests(self, shapes: Shapes) -> dict[str, int]:
+        renamed = {self._vllm_name(name): shape for name, shape in shapes.items()}
+        ranks = await self._llm.collective_rpc(WeightLoader.read_weights.__name__, args=(renamed,))
+        found = whole_digests(itertools.chain(*ranks), renamed)
+        digests = {name: WRONG for name in shapes if is_matrix(name)}  # An adapter can always be read.
+        return digests | {name: found[self._vllm_name(name)] for name in shapes if self._vllm_name(name) in found}
 
     async def receive_broadcast(self, stage: BroadcastStage, details: dict[str, Any]) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
@@ -168,14 +254,14 @@ class VllmEngine:
                     await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(details))
                 elif stage == "start":
                     await self._pause()
-                    await self._llm.collective_rpc(WeightLoader.watch_broadcast.__name__)
+                    await self._llm.collective_rpc(WeightLoader.begin_update.__name__)
                     await self._llm.start_weight_update()
                 elif stage == "receive":
                     names = [self._vllm_name(name) for name in details["names"]]
                     await self._llm.update_weights(WeightTransferUpdateRequest(details | {"names": names}))
                 else:
                     await self._llm.finish_weight_update()
-                    await self._llm.collective_rpc(WeightLoader.end_broadcast.__name__)
+                    await self._llm.collective_rpc(WeightLoader.end_update.__name__)
                     await self._resume(details["version"])
         except TimeoutError:
             raise EngineLostError(f"the broadcast's {stage} stage took over {timeout:g} s") from None

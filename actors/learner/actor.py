@@ -25,6 +25,7 @@ from sandloop.actors.records import Batch, Broadcast
 
 if TYPE_CHECKING:
     from sandloop.actors.learner.broadcast import Broadcaster
+    from sandloop.actors.learner.trainer import Digest
 
 T = TypeVar("T")
 # A disk with fewer free bytes than this counts as full.
@@ -77,17 +78,22 @@ class Learner:
 
     # Weights, for the engines. Rank 0 sends them, and the other ranks only help to gather each one.
 
-    async def publish_weights(self) -> list[Any]:
-        """Puts the weights into Ray's object store. Rank 0 returns references to the buckets."""
-        return await self._on_thread(self._publish_weights)
+    async def publish_weights(self, adapter_only: bool) -> list[Any]:
+        """Puts the weights, or LoRA's alone, into Ray's object store. Rank 0 returns references to the buckets."""
+        return await self._on_thread(self._publish_weights, adapter_only)
 
-    def _publish_weights(self) -> list[Any]:
+    def _publish_weights(self, adapter_only: bool) -> list[Any]:
         from sandloop.actors.modeling.weights import into_buckets
 
+        tensors = self._trainer.adapter() if adapter_only else self._trainer.weights()
         if self._rank != 0:
-            _exhaust(self._trainer.weights())
+            _exhaust(tensors)
             return []
-        return [ray.put(bucket) for bucket in into_buckets(self._trainer.weights())]
+        return [ray.put(bucket) for bucket in into_buckets(tensors)]
+
+    async def digests(self, merged: bool) -> dict[str, "Digest"]:
+        """Read from the model anew, so that they owe nothing to what was sent."""
+        return await self._on_thread(self._trainer.digests, merged)
 
     async def broadcast_weights(self, order: Broadcast) -> dict[int, str]:
         """Sends the weights over NCCL. Rank 0 returns the engines that failed, and why; the ranks stay in step."""

@@ -1,16 +1,20 @@
-"""LoRA through peft. Engines and exports get merged weights, so they know nothing of it."""
+"""LoRA through peft. Engines are sent the adapter itself, and an export holds it beside the merged weights."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from transformers import PreTrainedModel
 
-from sandloop.actors.errors import BadInputError
 from sandloop.actors.learner.settings import LearnerSettings
+from sandloop.actors.modeling.adapter import PEFT_PREFIX, PEFT_WEIGHTS, adapted_layers, matrix_names
+from sandloop.actors.modeling.exported_adapter import note_base
+from sandloop.actors.modeling.settings import ModelSettings
 from sandloop.actors.plugins import require_extra
 
 _NAME = "default"
@@ -44,19 +48,38 @@ class Adapters:
     def __init__(self, model: PreTrainedModel, settings: LearnerSettings) -> None:
         require_extra("learner.lora_rank", "lora", "peft")
         import peft
-        from peft.tuners.lora import Linear, LoraLayer
 
-        _refuse_unknown_modules(model, settings.lora_modules)
-        config = peft.LoraConfig(
-            r=settings.lora_rank,
-            lora_alpha=settings.alpha,  # type: ignore[arg-type]
-            target_modules=settings.lora_modules or "all-linear",
+        self._settings = settings
+        # Whole names, since peft would take a bare `up_proj` to mean a mixture's routed experts too.
+        self._names = adapted_layers(model, settings.lora_modules)
+        peft.inject_adapter_in_model(self._config(), model, _NAME)
+        self._layers: list[Any] = [model.get_submodule(name) for name in self._names]
+        self._by_base = {layer.base_layer.weight: layer for layer in self._layers}
+        self.scale = settings.alpha / settings.lora_rank
+        self.matrices = [
+            Weight(name, matrix[_NAME].weight)
+            for layer_name, layer in zip(self._names, self._layers, strict=True)
+            for name, matrix in zip(matrix_names(layer_name), (layer.lora_A, layer.lora_B), strict=True)
+        ]
+        """Each layer's A and B, under the names that engines and exports know them by."""
+
+    def _config(self, **fields: Any) -> Any:
+        import peft
+
+        alpha = self._settings.alpha
+        return peft.LoraConfig(
+            r=self._settings.lora_rank,
+            lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
+            target_modules=self._names,
+            **fields,
         )
-        peft.inject_adapter_in_model(config, model, _NAME)
-        self._layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
-        if not all(isinstance(layer, Linear) and not layer.fan_in_fan_out for layer in self._layers):
-            raise BadInputError("learner.lora_rank: this model's layers are not plain linear ones.")
-        self._by_base: dict[Any, Any] = {layer.base_layer.weight: layer for layer in self._layers}
+
+    def export(self, folder: Path, matrices: Mapping[str, torch.Tensor], base: ModelSettings) -> None:
+        """Writes the whole `matrices` in peft's format."""
+        config = self._config(task_type="CAUSAL_LM", base_model_name_or_path=base.name, revision=base.revision)
+        config.save_pretrained(folder)
+        save_file({PEFT_PREFIX + name: matrix for name, matrix in matrices.items()}, folder / PEFT_WEIGHTS)
+        note_base(folder, base.name)
 
     def attached_to(self, weight: Weight) -> Weight:
         """The weight together with its adapter, if it has one."""
@@ -64,7 +87,7 @@ class Adapters:
         if layer is None:
             return weight
         adapter = (layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight)
-        return Weight(weight.name, weight.base, adapter, layer.scaling[_NAME])
+        return Weight(weight.name, weight.base, adapter, self.scale)
 
     @contextlib.contextmanager
     def off(self) -> Iterator[None]:
@@ -76,12 +99,3 @@ class Adapters:
         finally:
             for layer in self._layers:
                 layer.enable_adapters(True)
-
-
-def _refuse_unknown_modules(model: PreTrainedModel, wanted_modules: list[str]) -> None:
-    head = model.get_output_embeddings()
-    names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module is not head]
-    for wanted in wanted_modules:
-        if not any(f".{name}".endswith(f".{wanted}") for name in names):
-            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
-            raise BadInputError(f"learner.lora_modules: {wanted} is none of the model's linear layers ({known}).")

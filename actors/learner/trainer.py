@@ -8,7 +8,7 @@ for each mini-batch.
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -20,16 +20,24 @@ from torch import nn
 from transformers import AutoTokenizer
 
 from sandloop.actors.learner.kernels import refuse_unlike_ranks
+from sandloop.actors.learner.lora import Weight
 from sandloop.actors.learner.losses import TOTAL_LOSS, LossInputs, token_terms
 from sandloop.actors.learner.packing import Pack, Packer, single_sequence
 from sandloop.actors.learner.scorer import Scorer
 from sandloop.actors.learner.settings import SKIPPED_UPDATES, LearnerSpec
 from sandloop.actors.learner.throughput import Throughput
 from sandloop.actors.learner.zero import ZeroEngine, for_inference
+from sandloop.actors.modeling import exported_adapter
+from sandloop.actors.modeling.adapter import scaled
+from sandloop.actors.modeling.digests import digest
+from sandloop.actors.modeling.weights import saved_buffers
 from sandloop.actors.records import Batch, Sample
 
 # These metrics are means over every trained token. The others are known only for the tokens that were scored.
 _MEANS_OVER_WHOLE_BATCH = ("loss/policy_avg", "loss/kl_avg", TOTAL_LOSS, "policy/clipfrac_avg")
+
+Digest = tuple[str, tuple[int, ...], int]
+"""A tensor's type, shape and digest."""
 
 
 @dataclass
@@ -85,6 +93,8 @@ class Trainer:
         # These two read the weights' shapes, which ZeRO-3 hides once it has sharded them.
         self._throughput = Throughput(self._scorer, self._device)
         self.shapes = {weight.name: (weight.base.dtype, tuple(weight.base.shape)) for weight in self._scorer.weights}
+        self.shapes |= {name: (one.dtype, tuple(one.shape)) for name, one in saved_buffers(self._scorer.model).items()}
+        self._frozen_digests: dict[str, Digest] = {}
         self._zero = ZeroEngine(self._scorer, spec)
 
         # The scorer as DeepSpeed wraps it. Calls go through this, so that sharded weights are gathered.
@@ -217,8 +227,32 @@ class Trainer:
         return (logprobs * settings.sequence_parallel / settings.count).tolist()
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The model's whole weights, with any adapters merged in. A tied weight comes once."""
-        return self._zero.gathered(self._scorer.weights)
+        """The model's whole weights, with any adapters merged in, and its saved buffers. A tied weight comes once."""
+        yield from self._zero.gathered(self._scorer.weights)
+        yield from saved_buffers(self._scorer.model).items()
+
+    def adapter(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """LoRA's whole matrices, as an engine's `load_adapter` takes them."""
+        adapters = self._scorer.adapters
+        assert adapters is not None
+        for name, matrix in self._zero.gathered(adapters.matrices):
+            yield name, scaled(name, matrix, adapters.scale)
+
+    def digests(self, merged: bool) -> dict[str, Digest]:
+        """On rank 0, of what an engine must hold: the `merged` weights, or the frozen ones and the adapter."""
+        if merged:
+            return self._digests_of(self.weights())
+        if not self._frozen_digests:
+            frozen = (Weight(weight.name, weight.base) for weight in self._scorer.weights)
+            self._frozen_digests = self._digests_of(self._zero.gathered(frozen))
+            self._frozen_digests |= self._digests_of(saved_buffers(self._scorer.model).items())
+        return self._frozen_digests | self._digests_of(self.adapter())
+
+    def _digests_of(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, Digest]:
+        return {
+            name: (str(one.dtype).removeprefix("torch."), tuple(one.shape), digest(one) if self._rank == 0 else 0)
+            for name, one in tensors
+        }
 
     def save(self, folder: Path) -> list[str]:
         """Returns the files that this rank wrote."""
@@ -232,13 +266,15 @@ class Trainer:
         self._zero.load(folder)
 
     def export(self, folder: str) -> None:
-        """Rank 0 writes the model and its tokenizer in Hugging Face format. The others only help to gather."""
+        """Rank 0 writes the model, its tokenizer and any adapter in Hugging Face format. The others help to gather."""
+        adapters = self._scorer.adapters
         weights = {name: tensor.cpu() for name, tensor in self.weights() if self._rank == 0}
+        matrices = {name: matrix.cpu() for name, matrix in self._zero.gathered(adapters.matrices if adapters else ())}
         if self._rank != 0:
             return
         model = self._scorer.model
-        buffers = dict(model.named_buffers())
-        saved_buffers = {name: buffers[name] for name in model.state_dict() if name in buffers}
-        model.save_pretrained(folder, state_dict=weights | saved_buffers)
+        model.save_pretrained(folder, state_dict=weights)
+        if adapters:
+            adapters.export(Path(folder, exported_adapter.FOLDER), matrices, exported_adapter.pinned(self._spec.model))
         tokenizer = AutoTokenizer.from_pretrained(self._spec.model.name, revision=self._spec.model.revision)
         tokenizer.save_pretrained(folder)

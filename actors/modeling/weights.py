@@ -4,10 +4,21 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
+from torch import nn
 
 from sandloop.actors.records import RawTensor, WeightBucket
 
 BUCKET_BYTES = 256 << 20
+
+
+def saved_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that a checkpoint holds, such as a router's bias. vLLM takes some of them for parameters."""
+    return {
+        f"{prefix}.{name}".removeprefix("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
 
 
 def into_buckets(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[WeightBucket]:

@@ -131,8 +131,12 @@ class LearnerGroup:
             self.steps = batch.step
         return stats[0]
 
-    async def publish_weights(self) -> list[Any]:
-        return (await self._on_all(lambda actor: actor.call(Learner.publish_weights)))[0]
+    async def publish_weights(self, adapter_only: bool = False) -> list[Any]:
+        return (await self._on_all(lambda actor: actor.call(Learner.publish_weights, adapter_only)))[0]
+
+    async def digests(self, merged: bool) -> dict[str, tuple[str, tuple[int, ...], int]]:
+        """The type, shape and digest of each tensor that an engine must hold."""
+        return (await self._on_all(lambda actor: actor.call(Learner.digests, merged)))[0]
 
     async def broadcast_weights(self, order: Broadcast, timeout: float) -> dict[int, str]:
         """Returns the engines that failed, with the reasons."""

@@ -1,8 +1,10 @@
-"""Takes the learners' weights to engines, and checks that both then give tokens the same probabilities."""
+"""Takes the learners' weights to engines, and checks that both then hold the same tensors and agree on tokens."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
@@ -11,13 +13,17 @@ from tokenizers import Tokenizer
 
 from sandloop.actors.engines.protocol import BroadcastReceiver, Completion, Engine, Request, Vocabulary
 from sandloop.actors.engines.settings import EngineSpec
+from sandloop.actors.engines.syncing import AdapterServer, Shapes, WeightReader
 from sandloop.actors.errors import DriftError, EngineLostError, RunError
 from sandloop.actors.records import Broadcast
 from sandloop.actors.remote import Fetch, Remote
 from sandloop.orchestrator.cluster.learner_group import LearnerGroup
 
+log = logging.getLogger("sandloop")
+
 T = TypeVar("T")
 Engines = Mapping[int, Remote[Engine]]
+_Digests = dict[str, int]
 
 # Ordinary text: after random tokens, two sound bfloat16 implementations differ by more.
 _PROBE = "To list the files in a folder, open a terminal and run the command"
@@ -26,6 +32,7 @@ _PROBE_TOKENS = 12
 _MAX_DRIFT = {"float32": 0.01, "bfloat16": 0.3}
 # The engines' own deadline comes first, since it costs only engines.
 _LEARNERS_GRACE = 60.0
+_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -69,13 +76,22 @@ class SharedWeights:
     buckets: list[Any]
     version: int
     timeout: float
+    adapter_only: bool = False
 
     async def send(self, engines: Engines) -> Delivery:
         def load(engine: Remote[Engine]) -> Awaitable[None]:
-            return engine.call(Engine.load_weights, cast(Any, Fetch(self.buckets)), self.version)
+            buckets = cast(Any, Fetch(self.buckets))
+            if self.adapter_only:
+                return cast(Remote[AdapterServer], engine).call(AdapterServer.load_adapter, buckets, self.version)
+            return engine.call(Engine.load_weights, buckets, self.version)
 
         _, failed = await _ask_each(engines, load, self.timeout, "load the weights")
         return Delivery(self.version, failed)
+
+
+def _some_of(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 class WeightSync:
@@ -84,6 +100,11 @@ class WeightSync:
     def __init__(self, learners: LearnerGroup, spec: EngineSpec, vocabulary: Vocabulary) -> None:
         self._learners = learners
         self._settings = spec.settings
+        self._adapter_only = spec.adapter is not None
+        self._broadcasts = spec.takes_broadcasts
+        self._reads_back = spec.settings.provides("weight_digests")
+        self._shapes: Shapes = {}
+        self._has_named_unread = False
         self._temperature = spec.temperature
         self._limit = spec.settings.max_drift or _MAX_DRIFT[spec.model.dtype_on(spec.hardware)]
         self._probe: NDArray[np.int32] | None = None
@@ -97,7 +118,9 @@ class WeightSync:
             version = self._learners.steps
             failed = dict(await self._transfer(engines))
             loaded = {number: engine for number, engine in engines.items() if number not in failed}
-            drifts, silent = await self._drifts(loaded, version)
+            failed |= await self._compare_tensors(loaded, version)
+            checked = {number: engine for number, engine in engines.items() if number not in failed}
+            drifts, silent = await self._drifts(checked, version)
         for number, drift in drifts.items():
             if not drift <= self._limit:
                 raise DriftError(self._explain(number, drift, version))
@@ -105,17 +128,17 @@ class WeightSync:
 
     @property
     def _needs_transfer(self) -> bool:
-        """Engines start with the model's own weights. A broadcast is made all the same, so that a fault shows early."""
-        return self._learners.steps > 0 or self._learners.has_loaded or self._settings.weight_sync == "nccl"
+        """Engines start with the model's own weights. A broadcast or an adapter goes anyway, to show a fault early."""
+        return self._learners.steps > 0 or self._learners.has_loaded or self._broadcasts or self._adapter_only
 
     async def _transfer(self, engines: Engines) -> Mapping[int, str]:
         version = self._learners.steps
         timeout = self._settings.timeout
         if not engines or not self._needs_transfer:
             return {}
-        if self._settings.weight_sync != "nccl":
-            weights = SharedWeights(await self._learners.publish_weights(), version, timeout)
-            return (await weights.send(engines)).failed
+        if not self._broadcasts:
+            buckets = await self._learners.publish_weights(self._adapter_only)
+            return (await SharedWeights(buckets, version, timeout, self._adapter_only).send(engines)).failed
         # One that died since it was last asked would cost all the others their weights.
         alive, dead = await _ask_each(engines, lambda engine: engine.call(Engine.seconds_stuck), timeout, "answer")
         receivers = {
@@ -126,6 +149,44 @@ class WeightSync:
             return dead
         broadcast = Broadcast(receivers, self._settings.tensor_parallel, version)
         return dead | await self._learners.broadcast_weights(broadcast, timeout + _LEARNERS_GRACE)
+
+    async def _compare_tensors(self, engines: Engines, version: int) -> dict[int, str]:
+        """Raises `DriftError` if an engine computes with any other bit than the learners. Returns the silent ones."""
+        if not engines or not self._reads_back:
+            return {}
+        ours, answers, silent = await self._read_both_sides(engines)
+        for number, theirs in answers.items():
+            wrong = [name for name, digest in ours.items() if theirs.get(name, digest) != digest]
+            if wrong:
+                raise DriftError(
+                    f"{self._when(version)}engine {number} does not compute with the learner's {_some_of(wrong)}. "
+                    "Its episodes would come from another model than the one that is trained."
+                )
+            unread = [name for name in ours if name not in theirs]
+            if unread and not self._has_named_unread:
+                self._has_named_unread = True
+                log.warning("The engines cannot read back %s. Only engine.max_drift checks those.", _some_of(unread))
+        return silent
+
+    async def _read_both_sides(self, engines: Engines) -> tuple[_Digests, dict[int, _Digests], dict[int, str]]:
+        """The learners' digests, the engines', and why the other engines gave none."""
+
+        async def of_learners() -> _Digests:
+            found = await self._learners.digests(not self._adapter_only)
+            self._shapes = {name: (dtype, shape) for name, (dtype, shape, _) in found.items()}
+            return {name: digest for name, (_, _, digest) in found.items()}
+
+        def read(engine: Remote[Engine]) -> Awaitable[_Digests]:
+            return cast(Remote[WeightReader], engine).call(WeightReader.weight_digests, self._shapes)
+
+        of_engines = partial(_ask_each, engines, read, self._settings.timeout, "read its weights back")
+        if self._shapes:
+            ours, (answers, silent) = await asyncio.gather(of_learners(), of_engines())
+        else:
+            # The first time, the engines must wait to hear which tensors there are.
+            ours = await of_learners()
+            answers, silent = await of_engines()
+        return ours, answers, silent
 
     async def _drifts(self, engines: Engines, version: int) -> tuple[dict[int, float], dict[int, str]]:
         """Each engine draws one token after each prefix of the probe, which takes it and the learners one pass."""
@@ -152,12 +213,16 @@ class WeightSync:
         drifts = np.abs(np.reshape(ours, theirs.shape) - theirs).mean(0) * min(1, self._temperature)
         return dict(zip(drawn, drifts.tolist(), strict=True)), silent
 
+    def _when(self, version: int) -> str:
+        if not self._needs_transfer:
+            return "Before any training, "
+        return f"After the weights of step {version} were sent ({'nccl' if self._broadcasts else 'object_store'}), "
+
     def _explain(self, engine: int, drift: float, version: int) -> str:
+        cause = self._when(version)
         if self._needs_transfer:
-            cause = f"After the weights of step {version} were sent ({self._settings.weight_sync}), "
             advice = "The engine did not take all of them, or computes the model differently"
         else:
-            cause = "Before any training, "
             advice = "They do not compute the same model"
         return (
             f"{cause}engine {engine}'s log-probabilities differ from the learner's by {drift:.3g} on average, and the "

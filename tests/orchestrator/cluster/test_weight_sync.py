@@ -28,6 +28,19 @@ async def test_an_engine_that_misses_one_weight_stops_the_run_with_the_cause(ray
         await run.learners.step(batch)
         assert (await run.engines.sync(run.weights)).drift < 1e-4
         await run.learners.step(type(batch)(2, batch.samples))
+        with pytest.raises(
+            DriftError, match=r"weights of step 2 .* engine 0 does not compute with .* lm_head.weight\. "
+        ):
+            await run.engines.sync(run.weights)
+
+
+async def test_an_engine_with_only_the_five_methods_gets_lora_merged_and_is_checked_by_its_drift(ray_cluster, tmp_path):
+    name = save_tiny_model(tmp_path)
+    async with synced(name, {"kind": "tests.support.engines:TakesOneUpdate"}, {"lora_rank": 4}) as run:
+        batch = awkward_batch(plain_model(name), 1)
+        await run.learners.step(batch)
+        assert (await run.engines.sync(run.weights)).drift < 1e-4
+        await run.learners.step(type(batch)(2, batch.samples))
         with pytest.raises(DriftError, match=r"weights of step 2 .* engine 0's .* limit is 0\.01.* did not take all"):
             await run.engines.sync(run.weights)
 
@@ -35,10 +48,10 @@ async def test_an_engine_that_misses_one_weight_stops_the_run_with_the_cause(ray
 @pytest.mark.slow
 @needs_vllm
 async def test_vllms_own_broadcast_carries_sharded_weights_and_outlasts_an_engines_death(ray_cluster, tmp_path):
-    name, fuse = save_tiny_model(tmp_path / "model", "qwen3"), tmp_path / "fuse"
+    name, fuse = save_tiny_model(tmp_path / "model", "qwen3_moe"), tmp_path / "fuse"
     engine = BROADCASTING | {"count": 2}
     batches = [awkward_batch(plain_model(name), step) for step in (1, 2, 3)]
-    async with synced(name, engine, {"count": 2, "zero_stage": 3, "lora_rank": 8}, env={"WIRE_FUSE": str(fuse)}) as run:
+    async with synced(name, engine, {"count": 2, "zero_stage": 3}, env={"WIRE_FUSE": str(fuse)}) as run:
         await in_first_learner(run, "install")
         await run.learners.step(batches[0])
         delivery = await run.engines.sync(run.weights)
