@@ -15,6 +15,7 @@ from sandloop.actors.sandboxes.backends import check_backend
 from sandloop.orchestrator.cluster.signals import run_until_signalled
 from sandloop.orchestrator.config import Config
 from sandloop.orchestrator.config.plan import Plan, plan_evaluation, plan_service, plan_training, refuse_unknown_model
+from sandloop.orchestrator.config.quantised import refuse_quantised_model
 from sandloop.orchestrator.config.ray_environment import (
     joins_a_cluster,
     prepare_ray_environment,
@@ -66,6 +67,8 @@ def prepare_for_ray(plan: Plan) -> None:
             run_until_signalled(check_backend(part.sandbox, plan.tasks_of(name)))
     if plan.config.engine.traits.has_tokens:
         refuse_unknown_model(plan.config.model)
+    if plan.train_tasks:
+        refuse_quantised_model(plan.config.model)
     if plan.skipped:
         log.warning("%s\nThe run folder's skipped.jsonl lists them all.", "\n".join(plan.skipped_in_words()))
     prepare_ray_environment()

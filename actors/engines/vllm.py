@@ -20,7 +20,7 @@ from sandloop.actors.engines.protocol import Completion, Request, StallClock, Vo
 from sandloop.actors.engines.settings import AdapterSpec, EngineSpec
 from sandloop.actors.engines.syncing import WRONG, Shapes
 from sandloop.actors.engines.vllm_readback import whole_digests
-from sandloop.actors.engines.vllm_worker import WeightLoader, adapter_request
+from sandloop.actors.engines.vllm_worker import WeightLoader
 from sandloop.actors.engines.vocabulary import load_vocabulary
 from sandloop.actors.errors import BadInputError, EngineLostError, RunError
 from sandloop.actors.log_tail import LogFiles
@@ -68,7 +68,13 @@ def _adapter_arguments(adapter: AdapterSpec, config: PreTrainedConfig) -> dict[s
             "learner.lora_modules: vLLM folds this model's kv_b_proj into its attention, and would not apply an "
             f"adapter there. Name the other layers: {', '.join(sorted(modules - {'kv_b_proj'}))}."
         )
-    return {"enable_lora": True, "max_loras": 1, "max_lora_rank": room, "lora_target_modules": sorted(modules)}
+    return {
+        "enable_lora": True,
+        "max_loras": 1,
+        "max_lora_rank": room,
+        "lora_target_modules": sorted(modules),
+        "worker_extension_cls": "sandloop.actors.engines.vllm_adapter.AdapterLoader",
+    }
 
 
 def _first_exception(offsets: dict[str, int]) -> str | None:
@@ -129,8 +135,10 @@ class VllmEngine:
         return self._vocabulary
 
     async def _start_adapter(self, adapter: AdapterSpec) -> None:
+        from sandloop.actors.engines.vllm_adapter import AdapterLoader, adapter_request
+
         self._adapter_request = adapter_request()
-        await self._llm.collective_rpc(WeightLoader.blank_adapter.__name__)
+        await self._llm.collective_rpc(AdapterLoader.blank_adapter.__name__)
         if adapter.exported:
             matrices = read_adapter(adapter.exported.folder, adapter.exported.scale)
             await self.load_adapter(list(into_buckets(matrices)), 0)
@@ -223,8 +231,10 @@ class VllmEngine:
         await self._load(WeightLoader.load_weight_files.__name__, buckets, version)
 
     async def load_adapter(self, buckets: Sequence[WeightBucket], version: int) -> None:
+        from sandloop.actors.engines.vllm_adapter import AdapterLoader
+
         assert self._spec.adapter is not None
-        await self._load(WeightLoader.load_adapter_files.__name__, buckets, version, self._spec.adapter.rank)
+        await self._load(AdapterLoader.load_adapter_files.__name__, buckets, version, self._spec.adapter.rank)
 
     async def _load(self, method: str, buckets: Sequence[WeightBucket], version: int, *arguments: Any) -> None:
         with tempfile.TemporaryDirectory(prefix="sandloop-weights-") as folder:

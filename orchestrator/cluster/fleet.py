@@ -26,6 +26,7 @@ from sandloop.actors.worker.env_worker import EnvWorker
 from sandloop.actors.worker.settings import WorkerSpec
 from sandloop.orchestrator.cluster.culprits import APART
 from sandloop.orchestrator.cluster.engine_group import EngineGroup
+from sandloop.orchestrator.cluster.engine_spec import for_policy
 from sandloop.orchestrator.cluster.environment_pool import EnvironmentPool, Pools
 from sandloop.orchestrator.cluster.learner_group import LearnerGroup
 from sandloop.orchestrator.cluster.placement import MODEL_CPUS, Placement
@@ -160,6 +161,7 @@ class _Starter:
         temperature = config.rollout.temperature
 
         engine_spec = EngineSpec(engine, model, hardware, config.rollout.max_tokens, temperature)
+        engine_spec = for_policy(engine_spec, config.learner if self._training else None)
         engines = EngineGroup(engine_spec, emit, placement.engine, self._abort)
         self._cleanup.push_async_callback(engines.close)
         emit(

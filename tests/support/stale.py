@@ -71,7 +71,7 @@ class Worker(wire.Worker):
 
     def load_model(self, *arguments, **keywords):
         super().load_model(*arguments, **keywords)
-        load = self.load_adapter_files
+        load = getattr(self, "load_adapter_files", None)
 
         # vLLM does not let a worker define a method that its extension has.
         def load_and_go_stale(*arguments):

@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import peft
@@ -383,23 +384,44 @@ def _first_adapters(spec):
     return {name: w.detach().numpy() for name, w in Scorer(spec, None, True).model.named_parameters() if "lora" in name}
 
 
-@pytest.mark.parametrize(("architecture", "stage", "split"), [("llama", 0, 1), ("llama", 2, 1), PRODUCTION])
-def test_lora_trains_as_peft_does_and_is_sent_merged(ranks, model_of, architecture, stage, split):
+def _train_and_export(spec, batches, folder):
+    with mock.patch("tests.support.ranks.weights_of", lambda trainer: trainer):
+        stats, trainer = train(spec, batches)
+    trainer.export(folder)
+    return stats, weights_of(trainer), {name: matrix.numpy().copy() for name, matrix in trainer.adapter()}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stage", "split"),
+    [("llama", 0, 1), ("llama", 2, 1), PRODUCTION, ("qwen3_moe", 2, 1), ("qwen3_5_moe_text", 3, 2), ("glm4_moe", 3, 1)],
+)
+def test_lora_trains_as_peft_does_and_is_exported_both_merged_and_apart(
+    ranks, model_of, architecture, stage, split, tmp_path
+):
     settings = {"count": 2, "zero_stage": stage, "sequence_parallel": split, "gradient_checkpointing": True}
     # As above, a long step would magnify Qwen3.5's rounding.
-    rate = 0.02 if architecture == "qwen3_5_text" else 0.1
+    rate = 0.02 if architecture.startswith("qwen3_5") else 0.1
     spec = spec_of(name := model_of(architecture), {"beta": 0.5}, lora_rank=4, learning_rate=rate, **settings)
-    model = peft.get_peft_model(plain_model(name), peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
+    linear = [key for key, layer in plain_model(name).model.named_modules() if isinstance(layer, torch.nn.Linear)]
+    model = peft.get_peft_model(plain_model(name), peft.LoraConfig(r=4, lora_alpha=8, target_modules=linear))
     adapters = {key: torch.tensor(value) for key, value in ranks(2).run(_first_adapters, spec).items()}
     assert not model.base_model.model.load_state_dict(adapters, strict=False).unexpected_keys
     batch, optimizer = batch_of(name, "awkward"), torch.optim.SGD(model.parameters(), rate)
     losses = [reference_step(model, plain_model(name), optimizer, batch, beta=0.5)[0] for _ in range(2)]
-    stats, weights = ranks(2).run(train, spec, [batch, batch])
+    stats, weights, sent = ranks(2).run(_train_and_export, spec, [batch, batch], str(tmp_path))
     assert [one["loss/total_avg"] for one in stats] == pytest.approx(losses, abs=1e-5)
     assert stats[0]["loss/kl_avg"] == 0 < stats[1]["loss/kl_avg"]
-    merged = dict(model.merge_and_unload().named_parameters())
-    assert weights.keys() == merged.keys()
-    assert max(np.abs(weights[key] - merged[key].detach().numpy()).max() for key in merged) < 1e-5 * rate
+    for key, matrix in sent.items():
+        theirs = model.base_model.model.get_parameter(key.replace(".weight", ".default.weight")).detach().numpy()
+        assert np.abs(matrix - theirs * (2 if "lora_B" in key else 1)).max() < 1e-4 * rate
+    assert len(sent) == 2 * len(linear)
+
+    merged = model.merge_and_unload().state_dict()
+    assert weights.keys() == merged.keys() - ({"lm_head.weight"} if model.config.tie_word_embeddings else set())
+    assert max(np.abs(weights[key] - merged[key].numpy()).max() for key in weights) < 1e-5 * rate
+    apart = peft.PeftModel.from_pretrained(plain_model(name), tmp_path / "adapter").merge_and_unload()
+    for exported in (plain_model(tmp_path).state_dict(), apart.state_dict()):
+        assert max((exported[key] - merged[key]).abs().max() for key in merged) < 1e-5 * rate
 
 
 @pytest.mark.parametrize("stage", range(4))
