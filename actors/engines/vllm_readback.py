@@ -66,7 +66,7 @@ class CopyWatcher(TorchDispatchMode):
     """Notes where views of the given tensors are copied to."""
 
     def __init__(self, sources: Mapping[str, torch.Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._names = {_storage(tensor): name for name, tensor in sources.items()}
         self.parts: list[Part] = []
         self.altered: set[int] = set()
@@ -104,7 +104,7 @@ class Readback:
             if _storage(part.target) not in watcher.altered:
                 by_storage[_storage(part.target)].append(part)
         # A tied weight is loaded through one layer, and each layer that shares it may have packed its own copy.
-        by_parameter = defaultdict(list)
+        by_parameter: dict[int, list[Part]] = defaultdict(list)
         for (layer, attribute), blank in blanks.items():
             by_parameter[id(getattr(layer, attribute))] += by_storage[_storage(blank)]
         self._places = [
@@ -188,7 +188,7 @@ def _experts_in_use(layer: Any, values: torch.Tensor, blank: torch.Tensor, halve
         values = _unpacked(values, kernel.isa)
     # The kernel pads each expert's inner width.
     if halves:
-        return values.unflatten(1, (2, -1))[:, :, : blank.shape[1] // 2].flatten(1, 2)
+        return torch.unflatten(values, 1, (2, -1))[:, :, : blank.shape[1] // 2].flatten(1, 2)
     return values[:, :, : blank.shape[2]]
 
 

@@ -85,7 +85,7 @@ class Learner:
     def _publish_weights(self, adapter_only: bool) -> list[Any]:
         from sandloop.actors.modeling.weights import into_buckets
 
-        tensors = self._trainer.adapter() if adapter_only else self._trainer.weights()
+        tensors = self._trainer.adapter() if adapter_only else self._trainer.tensors()
         if self._rank != 0:
             _exhaust(tensors)
             return []
@@ -101,13 +101,13 @@ class Learner:
 
     def _broadcast_weights(self, order: Broadcast, loop: asyncio.AbstractEventLoop) -> dict[int, str]:
         if self._rank != 0:
-            _exhaust(self._trainer.weights())
+            _exhaust(self._trainer.tensors())
             return {}
         if self._broadcaster is None:
             from sandloop.actors.learner import broadcast
 
             self._broadcaster = broadcast.Broadcaster(self._trainer.shapes, ray.util.get_node_ip_address(), loop)
-        return self._broadcaster.send(self._trainer.weights(), order)
+        return self._broadcaster.send(self._trainer.tensors(), order)
 
     async def score(self, tokens: NDArray[Any], sources: NDArray[Any], targets: NDArray[Any]) -> list[float]:
         """Log-probabilities, against which the driver checks the engines' after a sync."""

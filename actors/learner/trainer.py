@@ -227,8 +227,12 @@ class Trainer:
         return (logprobs * settings.sequence_parallel / settings.count).tolist()
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The model's whole weights, with any adapters merged in, and its saved buffers. A tied weight comes once."""
-        yield from self._zero.gathered(self._scorer.weights)
+        """The model's whole weights, with any adapters merged in. A tied weight comes once."""
+        return self._zero.gathered(self._scorer.weights)
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """All that a checkpoint of the model holds, and so an engine is sent: the weights, and then the buffers."""
+        yield from self.weights()
         yield from saved_buffers(self._scorer.model).items()
 
     def adapter(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -241,7 +245,7 @@ class Trainer:
     def digests(self, merged: bool) -> dict[str, Digest]:
         """On rank 0, of what an engine must hold: the `merged` weights, or the frozen ones and the adapter."""
         if merged:
-            return self._digests_of(self.weights())
+            return self._digests_of(self.tensors())
         if not self._frozen_digests:
             frozen = (Weight(weight.name, weight.base) for weight in self._scorer.weights)
             self._frozen_digests = self._digests_of(self._zero.gathered(frozen))
@@ -268,7 +272,7 @@ class Trainer:
     def export(self, folder: str) -> None:
         """Rank 0 writes the model, its tokenizer and any adapter in Hugging Face format. The others help to gather."""
         adapters = self._scorer.adapters
-        weights = {name: tensor.cpu() for name, tensor in self.weights() if self._rank == 0}
+        weights = {name: tensor.cpu() for name, tensor in self.tensors() if self._rank == 0}
         matrices = {name: matrix.cpu() for name, matrix in self._zero.gathered(adapters.matrices if adapters else ())}
         if self._rank != 0:
             return

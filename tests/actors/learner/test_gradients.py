@@ -384,7 +384,7 @@ def _first_adapters(spec):
     return {name: w.detach().numpy() for name, w in Scorer(spec, None, True).model.named_parameters() if "lora" in name}
 
 
-def _train_and_export(spec, batches, folder):
+def _train_lora_and_export(spec, batches, folder):
     with mock.patch("tests.support.ranks.weights_of", lambda trainer: trainer):
         stats, trainer = train(spec, batches)
     trainer.export(folder)
@@ -408,7 +408,7 @@ def test_lora_trains_as_peft_does_and_is_exported_both_merged_and_apart(
     assert not model.base_model.model.load_state_dict(adapters, strict=False).unexpected_keys
     batch, optimizer = batch_of(name, "awkward"), torch.optim.SGD(model.parameters(), rate)
     losses = [reference_step(model, plain_model(name), optimizer, batch, beta=0.5)[0] for _ in range(2)]
-    stats, weights, sent = ranks(2).run(_train_and_export, spec, [batch, batch], str(tmp_path))
+    stats, weights, sent = ranks(2).run(_train_lora_and_export, spec, [batch, batch], str(tmp_path))
     assert [one["loss/total_avg"] for one in stats] == pytest.approx(losses, abs=1e-5)
     assert stats[0]["loss/kl_avg"] == 0 < stats[1]["loss/kl_avg"]
     for key, matrix in sent.items():
@@ -416,8 +416,9 @@ def test_lora_trains_as_peft_does_and_is_exported_both_merged_and_apart(
         assert np.abs(matrix - theirs * (2 if "lora_B" in key else 1)).max() < 1e-4 * rate
     assert len(sent) == 2 * len(linear)
 
-    merged = model.merge_and_unload().state_dict()
-    assert weights.keys() == merged.keys() - ({"lm_head.weight"} if model.config.tie_word_embeddings else set())
+    model = model.merge_and_unload()
+    merged = model.state_dict()
+    assert weights.keys() == dict(model.named_parameters()).keys()
     assert max(np.abs(weights[key] - merged[key].numpy()).max() for key in weights) < 1e-5 * rate
     apart = peft.PeftModel.from_pretrained(plain_model(name), tmp_path / "adapter").merge_and_unload()
     for exported in (plain_model(tmp_path).state_dict(), apart.state_dict()):

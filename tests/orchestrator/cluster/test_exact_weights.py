@@ -92,8 +92,8 @@ async def test_vllm_follows_five_small_lora_steps_and_a_stale_matrix_stops_the_r
     ray_cluster, tmp_path, architecture, caplog
 ):
     name, env = model_and_env(tmp_path, architecture)
-    # A merge keeps about half of these steps. At a low rank they would be lost in the noise of a tiny model.
-    learner = {"lora_rank": 100, "lora_alpha": 250, "learning_rate": 1e-5}
+    # A merge loses a quarter or more of these steps. At a low rank they would be lost in a tiny model's noise.
+    learner = {"lora_rank": 100, "lora_alpha": 250, "learning_rate": 2e-5}
     async with synced(name, PLANTING, learner, dtype="bfloat16", env=env) as run:
         await run.engines.sync(run.weights)
         places = await in_worker(run, "note_old_values")
