@@ -13,6 +13,7 @@ from torch.profiler import profile, supported_activities
 from gpu_checks.check import Check
 from gpu_checks.device import peak_memory, reset_peak_memory, seconds_of
 from sandloop.actors.modeling.attention import Branch, TreeLayout
+from sandloop.actors.modeling.varlen import attention_kernel, keep_sdpa_off_cudnn
 
 Heads = tuple[int, int, int]
 """How many for queries, how many for keys, and their width."""
@@ -27,6 +28,7 @@ _MAX_EXTRA_MS = 10
 
 
 def run(check: Check) -> None:
+    keep_sdpa_off_cudnn()  # As loading a model does.
     heads = _TINY_HEADS if check.tiny else _HEADS
     for model, shape in heads.items():
         with check.case(model):
@@ -79,7 +81,7 @@ def _pass_of(check: Check, attend: Attend, shape: Heads, number: int) -> Callabl
 
 
 def _name_the_kernel(check: Check, shape: Heads) -> None:
-    """As torch's profiler sees it, whatever the learner means to call."""
+    """The one that the learner means to call, and what torch's profiler sees run."""
     one_pass = _pass_of(check, _ours, shape, 0)
     with profile(activities=supported_activities()) as profiler:
         seconds_of(one_pass, check.device)
@@ -89,6 +91,7 @@ def _name_the_kernel(check: Check, shape: Heads) -> None:
     on_gpu = [event for event in events if event.device_type == torch.autograd.DeviceType.CUDA]
     longest_first = sorted(on_gpu, key=lambda event: -event.time_range.elapsed_us())
     check.record(
+        chosen=attention_kernel(torch.device(check.device), torch.bfloat16, shape[-1]).name,
         kernel=" ".join(forward),
         calls_for_four_episodes=max(map(calls.count, forward), default=0),
         gpu_kernels=list(dict.fromkeys(event.name[:200] for event in longest_first))[:4],

@@ -8,7 +8,8 @@ import inspect
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,11 +21,13 @@ from numpy.typing import NDArray
 from gpu_checks.check import Check
 from gpu_checks.device import join_alone, kernels_used, learner_spec
 from gpu_checks.plan import FLA
+from sandloop.actors.learner import zero
 from sandloop.actors.learner.settings import LearnerSpec
+from sandloop.actors.learner.trainer import Trainer
 from sandloop.actors.records import Batch
 from tests.support.learning import TEMPERATURE, awkward_batch, reference_step
 from tests.support.models import plain_model, save_tiny_model, save_tiny_multimodal_model
-from tests.support.ranks import train
+from tests.support.ranks import as_for_a_large_model, train
 
 _PLAIN = {"qwen3": {}, "mistral": {"sliding_window": 16}, "qwen3_moe": {}, "glm4_moe": {}}
 _HYBRID = ("qwen3_5", "qwen3_5_moe")
@@ -73,7 +76,24 @@ class Reference:
     batch: Batch
     start: Weights
     loss: float
+    norm: float
+    """Of the gradient of what is trained."""
     gradients: Weights
+    """How each of the model's weights changes, over the learning rate."""
+
+    def with_lora(self, spec: LearnerSpec) -> "Reference":
+        """By the chain rule, for W + sBA. B starts at 0, so A has no gradient, and B's is s times W's times Aᵀ."""
+        scale = spec.settings.alpha / spec.settings.lora_rank
+        gradients = {key: np.zeros_like(gradient) for key, gradient in self.gradients.items()}
+        norms = []
+        for name, matrix in Trainer(spec).adapter():
+            if ".lora_A." in name:
+                key = name.replace(".lora_A.", ".")
+                lora_a = matrix.float().cpu().numpy()
+                gradient_of_b = scale * self.gradients[key] @ lora_a.T
+                gradients[key] = scale * gradient_of_b @ lora_a
+                norms.append(np.linalg.norm(gradient_of_b))
+        return replace(self, norm=math.hypot(*norms), gradients=gradients)
 
     def errors_of(self, stats: dict[str, float], weights: Weights) -> Errors:
         sizes = {key: float(np.linalg.norm(gradient)) for key, gradient in self.gradients.items()}
@@ -87,7 +107,7 @@ class Reference:
         return Errors(
             loss=abs(stats["loss/total_avg"] - self.loss),
             gradient=math.hypot(*errors.values()) / norm,
-            reported_norm=abs(stats["optim/grad_norm"] / norm - 1),
+            reported_norm=abs(stats["optim/grad_norm"] / self.norm - 1),
             worst_tensor=shares[worst],
             worst_name=worst,
         )
@@ -103,7 +123,11 @@ def run(check: Check) -> None:
         for architecture, reference in references.items():
             with check.case(f"{architecture} {dtype}"):
                 _compare(check, reference, dtype)
-    with check.case("qwen3_5 bfloat16, ZeRO-3 with offload"):
+    for architecture in sorted({"qwen3", "qwen3_5"} & references.keys()):
+        with check.case(f"{architecture} bfloat16, LoRA"):
+            _compare(check, references[architecture], "bfloat16", lora_rank=8)
+    sharding = mock.patch.object(zero, "deepspeed_config", partial(as_for_a_large_model, zero.deepspeed_config))
+    with check.case("qwen3_5 bfloat16, ZeRO-3 with offload"), sharding:
         _compare(check, references["qwen3_5"], "bfloat16", zero_stage=3, offload="both")
 
 
@@ -116,9 +140,9 @@ def reference_for(architecture: str, folder: Path) -> Reference:
     start = {key: weight.detach().numpy().copy() for key, weight in model.named_parameters()}
     with _without_gpu_kernels(model):
         batch = awkward_batch(model, 1)
-        loss, _ = reference_step(model, None, torch.optim.SGD(model.parameters(), _RATE), batch)
+        loss, norm = reference_step(model, None, torch.optim.SGD(model.parameters(), _RATE), batch)
     gradients = {key: (start[key] - weight.detach().numpy()) / _RATE for key, weight in model.named_parameters()}
-    return Reference(name, batch, start, loss, gradients)
+    return Reference(name, batch, start, loss, float(norm), gradients)
 
 
 @contextlib.contextmanager
@@ -139,8 +163,11 @@ def spec_for(reference: Reference, device: str, dtype: str, **settings: Any) -> 
 
 def _compare(check: Check, reference: Reference, dtype: str, **settings: Any) -> None:
     kernels = check.part.kernels
+    spec = spec_for(reference, check.device, dtype, **settings)
+    if spec.settings.lora_rank:
+        reference = reference.with_lora(spec)
     with kernels_used() as used:
-        (stats,), weights = train(spec_for(reference, check.device, dtype, **settings), [reference.batch])
+        (stats,), weights = train(spec, [reference.batch])
     errors = reference.errors_of(stats, weights)
     check.record(loss_error=errors.loss, gradient_error=errors.gradient, worst_tensor_error=errors.worst_tensor)
     check.record(

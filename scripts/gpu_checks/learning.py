@@ -13,7 +13,7 @@ import numpy as np
 from gpu_checks.check import Check
 from gpu_checks.device import join_alone, learner_spec
 from sandloop.actors.engines.protocol import Request
-from sandloop.actors.engines.settings import EngineSettings, EngineSpec
+from sandloop.actors.engines.settings import AdapterSpec, EngineSettings, EngineSpec
 from sandloop.actors.engines.transformers import TransformersEngine
 from sandloop.actors.learner.trainer import Trainer
 from sandloop.actors.modeling.weights import into_buckets
@@ -42,7 +42,11 @@ def run(check: Check) -> None:
 
 async def _learn(check: Check, model: str, settings: dict[str, Any]) -> None:
     spec = learner_spec(check.device, model, **settings)
-    engine = TransformersEngine(EngineSpec(EngineSettings(cache_size=64 << 20), spec.model, spec.hardware, 64))
+    adapter = AdapterSpec(spec.settings.lora_rank) if spec.settings.lora_rank else None
+    engine_settings = EngineSettings(cache_size=64 << 20)
+    engine = TransformersEngine(
+        EngineSpec(engine_settings, spec.model, spec.hardware, max_tokens=64, adapter=adapter, follows_learner=True)
+    )
     await engine.start()
     trainer = Trainer(spec)
     rewards = []
@@ -55,7 +59,10 @@ async def _learn(check: Check, model: str, settings: dict[str, Any]) -> None:
             for episode, advantage in zip(group, Grpo().advantages(group), strict=True)
         ]
         stats = trainer.step(Batch(step, tuple(samples)))
-        await engine.load_weights(list(into_buckets(trainer.weights())), step)
+        if adapter:
+            await engine.load_adapter(list(into_buckets(trainer.adapter())), step)
+        else:
+            await engine.load_weights(list(into_buckets(trainer.weights())), step)
 
         rewards.append(statistics.mean(episode.reward for group in groups for episode in group))
         gaps.append(stats.get("debug/vllm_vs_local_logprob_diff_mean", 0.0))
@@ -64,9 +71,18 @@ async def _learn(check: Check, model: str, settings: dict[str, Any]) -> None:
         check.record(steps=step, first_reward=rewards[0], last_reward=reward, logprob_gap=gap, rewards=rewards)
         if reward >= _WANTED_REWARD or not gap < _MAX_LOGPROB_GAP:
             break
+    unlike = await _unlike_tensors(trainer, engine, merged=not adapter)
     await engine.close()
+    check.require(not unlike, f"{len(unlike)} of the engine's tensors are not the learner's: {', '.join(unlike[:2])}")
     check.require(reward >= _WANTED_REWARD, f"the reward went from {rewards[0]:.2f} to {reward:.2f} in {step} steps")
     check.require(gap < _MAX_LOGPROB_GAP, f"the engine's log-probabilities were {gap:.2g} from the learner's")
+
+
+async def _unlike_tensors(trainer: Trainer, engine: TransformersEngine, merged: bool) -> list[str]:
+    """By the digests that a run compares after each sync."""
+    ours = trainer.digests(merged)
+    theirs = await engine.weight_digests({name: (dtype, shape) for name, (dtype, shape, _) in ours.items()})
+    return [name for name, (_, _, digest) in ours.items() if theirs.get(name) != digest]
 
 
 async def _group(engine: TransformersEngine, half: int, step: int) -> list[Episode]:

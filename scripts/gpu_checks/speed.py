@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from gpu_checks.check import Check
-from gpu_checks.device import join_alone, kernels_used, learner_spec, peak_memory, reset_peak_memory, seconds_of
+from gpu_checks.device import join_alone, learner_spec, peak_memory, reset_peak_memory, seconds_of
 from gpu_checks.models import config_of, save_random
 from sandloop.actors.learner.trainer import Trainer
 from sandloop.actors.records import Batch, Sample, Segment
@@ -59,9 +59,11 @@ def run(check: Check) -> None:
     steps = _Steps(check, trainer, config.vocab_size)
 
     # It compiles and tunes the kernels, and makes the optimiser's state.
-    with check.case("first step"), kernels_used() as used:
-        check.record(seconds=steps.take([length])["seconds"], kernels=" ".join(sorted(used)) or "torch's own")
-        check.record(parameters=sum(math.prod(shape) for _, shape in trainer.shapes.values()))
+    with check.case("first step"):
+        check.record(
+            parameters=sum(math.prod(shape) for _, shape in trainer.shapes.values()), **asdict(trainer.kernels)
+        )
+        check.record(seconds=steps.take([length])["seconds"])
     with check.case("long episodes"):
         figures = steps.measure(long_episodes(length))
         if target:

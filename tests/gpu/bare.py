@@ -58,8 +58,9 @@ class Checkout:
         (self.root / f"scripts/gpu_checks/{stage}.py").write_text(f"import os, time\ndef run(check):\n{body}")
 
     def start(self, *arguments, offline=True):
-        no_network = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"] if offline else []
-        command = [*no_network, self._python, "scripts/gpu_check.py", *map(str, arguments)]
+        command = [self._python, "scripts/gpu_check.py", *map(str, arguments)]
+        if offline:
+            command = [shutil.which("bwrap"), "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent", *command]
         variables = {"PATH": "/usr/bin:/bin", "HOME": self.temporary.parent, "TMPDIR": self.temporary}
         variables |= {"OMP_WAIT_POLICY": "PASSIVE", "CUDA_VISIBLE_DEVICES": ""}
         return subprocess.Popen(

@@ -92,9 +92,9 @@ FAULTS = {
     ),
     "the engine keeps its old weights": (
         "actors/engines/transformers.py",
-        "TransformersEngine.load_weights = lambda *_: asyncio.sleep(0)",
+        "TransformersEngine.load_weights = TransformersEngine.load_adapter = lambda *_: asyncio.sleep(0)",
         "learning",
-        "whole model: the engine's log-probabilities were(?s:.*)LoRA: the engine's log-probabilities were",
+        "whole model: .* of the engine's tensors are not the learner's(?s:.*)LoRA: the engine's log-probabilities were",
     ),
     "the learner steps uphill": (
         "actors/learner/zero.py",

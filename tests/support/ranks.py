@@ -37,7 +37,7 @@ def weights_of(trainer):
     return {name: weight.float().cpu().numpy().copy() for name, weight in trainer.weights()}
 
 
-def _as_for_a_large_model(config_of, *arguments, **keywords):
+def as_for_a_large_model(config_of, *arguments, **keywords):
     """Left alone, ZeRO-3 would keep every weight of a tiny model whole, and never release or prefetch one."""
     config = config_of(*arguments, **keywords)
     limits = {"param_persistence_threshold": 200, "max_reuse_distance": 0, "prefetch_bucket_size": 5000}
@@ -49,7 +49,7 @@ def _serve(pipe, rank, count, device, port, listener):
     if device == "cuda":
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[rank] if visible else str(rank)
-    zero.deepspeed_config = partial(_as_for_a_large_model, zero.deepspeed_config)
+    zero.deepspeed_config = partial(as_for_a_large_model, zero.deepspeed_config)
     join_ranks(rank, count, device, "127.0.0.1", port, listener and listener.detach())
     while True:
         function, arguments = pipe.recv()
