@@ -17,6 +17,8 @@ from unittest import mock
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import load, save_file
+from transformers import AutoConfig
 
 from gpu_checks.check import Check
 from gpu_checks.device import join_alone, kernels_used, learner_spec
@@ -62,9 +64,9 @@ class Errors:
 
 
 FLOAT32 = Errors(1e-4, 1e-3, 1e-3, 1e-2)
-# A CPU gives up to 0.07 and 0.22 for mixtures of experts, where rounding sends a few tokens to other experts.
-BFLOAT16 = Errors(0.01, 0.15, 0.1, 0.5)
-# Triton multiplies float32 with 10 bits of mantissa, which can do the same.
+# A CPU gives up to 0.03 for the gradient, and 0.17 for the worst tensor.
+BFLOAT16 = Errors(0.01, 0.1, 0.1, 0.5)
+# Triton multiplies float32 with 10 bits of mantissa.
 FLOAT32_IN_TRITON = Errors(2e-3, 0.05, 0.02, 0.25)
 
 
@@ -136,6 +138,7 @@ def reference_for(architecture: str, folder: Path) -> Reference:
         name = save_tiny_multimodal_model(folder, architecture)
     else:
         name = save_tiny_model(folder, architecture, head_dim=64, initializer_range=0.05, **_PLAIN[architecture])
+    _soften_routing(folder)
     model = plain_model(name)
     start = {key: weight.detach().numpy().copy() for key, weight in model.named_parameters()}
     with _without_gpu_kernels(model):
@@ -143,6 +146,24 @@ def reference_for(architecture: str, folder: Path) -> Reference:
         loss, norm = reference_step(model, None, torch.optim.SGD(model.parameters(), _RATE), batch)
     gradients = {key: (start[key] - weight.detach().numpy()) / _RATE for key, weight in model.named_parameters()}
     return Reference(name, batch, start, loss, float(norm), gradients)
+
+
+def _soften_routing(folder: Path) -> None:
+    """Rounding sends a few tokens to another expert, which would be most of a gradient's error.
+
+    With six experts of eight and a decided router, the expert that changes is one that hardly counts.
+    """
+    config = AutoConfig.from_pretrained(folder)
+    if not hasattr(config.get_text_config(), "num_experts_per_tok"):
+        return
+    config.get_text_config().num_experts_per_tok = 6
+    config.save_pretrained(folder)
+    path = folder / "model.safetensors"
+    weights = {
+        key: weight * 3 if key.endswith("mlp.gate.weight") else weight
+        for key, weight in load(path.read_bytes()).items()
+    }
+    save_file(weights, path, {"format": "pt"})
 
 
 @contextlib.contextmanager
