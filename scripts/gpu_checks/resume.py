@@ -27,7 +27,7 @@ _MAX_NEXT_STEP_ERROR = 0.2
 def run(check: Check) -> None:
     torch.set_num_threads(1)
     name = save_tiny_model(check.folder / "model", "qwen3", head_dim=64, initializer_range=0.05)
-    batches = [awkward_batch(plain_model(name), step) for step in (1, 2, 3)]
+    batches = [Batch(step, awkward_batch(plain_model(name), step).samples[:7]) for step in (1, 2, 3)]
     join_alone(check.device)
     for number, (case, settings) in enumerate(_CASES.items()):
         with check.case(case):

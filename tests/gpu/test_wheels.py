@@ -1,9 +1,14 @@
 """Staging wheels with the real pip, from a folder that its configuration names, and using them on a bare machine."""
 
+import re
+import subprocess
+import sys
 import zipfile
 
 import pytest
 from gpu_checks import staging
+
+from tests.conftest import ROOT
 
 NATIVE = "manylinux_2_27_x86_64"
 
@@ -50,6 +55,14 @@ def test_a_staging_that_fails_says_why_and_leaves_the_folder_as_it_was(index, tm
     with pytest.raises(staging.CannotCheckError, match=r"pip got no top>1 for Python 3\.12"):
         staging.stage([["top>1"]], target, tmp_path / "wheels", 8000)
     assert not (tmp_path / "wheels").exists() and len(list(index.iterdir())) == 1
+
+
+def test_the_manuals_command_asks_pip_for_a_version_that_sandloop_declares(index, tmp_path):
+    words = re.search(r"^python3 (scripts/gpu_check_wheels.py[^#]*)", (ROOT / "docs/gpus.md").read_text(), re.MULTILINE)
+    command = [sys.executable, *words[1].split(), tmp_path / "wheels"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    (declared,) = re.findall(r"pip got no deepspeed<([\d.]+),>=([\d.]+) for Python 3.12", done.stderr)
+    assert done.returncode == 2 and '"deepspeed>={1},<{0}"'.format(*declared) in (ROOT / "pyproject.toml").read_text()
 
 
 def test_loads_that_come_one_after_another_add_up_and_a_new_version_replaces_the_old(checkout):
