@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,9 +26,9 @@ from gpu_checks.plan import FLA
 from sandloop.actors.learner import zero
 from sandloop.actors.learner.settings import LearnerSpec
 from sandloop.actors.learner.trainer import Trainer
-from sandloop.actors.records import Batch
+from sandloop.actors.records import Batch, Sample, Segment
 from tests.support.learning import TEMPERATURE, awkward_batch, reference_step
-from tests.support.models import plain_model, save_tiny_model, save_tiny_multimodal_model
+from tests.support.models import plain_logprobs, plain_model, save_tiny_model, save_tiny_multimodal_model
 from tests.support.ranks import as_for_a_large_model, train
 
 _PLAIN = {"qwen3": {}, "mistral": {"sliding_window": 16}, "qwen3_moe": {}, "glm4_moe": {}}
@@ -120,6 +120,7 @@ def run(check: Check) -> None:
     torch.set_num_threads(1)
     # All before the first learner, since Liger replaces transformers' classes for the whole process.
     references = {name: reference_for(name, check.folder / name) for name in architectures}
+    idle_experts = _reference_with_idle_experts(check.folder / "idle")
     join_alone(check.device)
     for dtype in ("bfloat16", "float32"):
         for architecture, reference in references.items():
@@ -128,6 +129,9 @@ def run(check: Check) -> None:
     for architecture in sorted({"qwen3", "qwen3_5"} & references.keys()):
         with check.case(f"{architecture} bfloat16, LoRA"):
             _compare(check, references[architecture], "bfloat16", lora_rank=8)
+    if FLA not in check.part.kernels:
+        with check.case("qwen3_moe bfloat16, idle experts"):
+            _compare(check, idle_experts, "bfloat16")
     sharding = mock.patch.object(zero, "deepspeed_config", partial(as_for_a_large_model, zero.deepspeed_config))
     with check.case("qwen3_5 bfloat16, ZeRO-3 with offload"), sharding:
         _compare(check, references["qwen3_5"], "bfloat16", zero_stage=3, offload="both")
@@ -139,10 +143,29 @@ def reference_for(architecture: str, folder: Path) -> Reference:
     else:
         name = save_tiny_model(folder, architecture, head_dim=64, initializer_range=0.05, **_PLAIN[architecture])
     _soften_routing(folder)
+    return _step_plainly(name, lambda model: awkward_batch(model, 1))
+
+
+def _reference_with_idle_experts(folder: Path) -> Reference:
+    """Two tokens reach at most half of the experts. On a GPU the others' gradients start as uninitialised memory."""
+    name = save_tiny_model(folder, "qwen3_moe", head_dim=64, initializer_range=0.05)
+    # For these, the router's choices are too clear for rounding to change.
+    tokens = np.array([7, 103, 201], np.int32)
+    # The bound on the loss is for a mean over many tokens, whose rounding evens out.
+    advantage = 0.1
+
+    def two_tokens(model: torch.nn.Module) -> Batch:
+        logprobs = np.pad(plain_logprobs(model, tokens, TEMPERATURE).detach().numpy(), (1, 0))
+        return Batch(1, (Sample(Segment(tokens, np.arange(3) > 0, logprobs, np.zeros_like(tokens)), advantage),))
+
+    return _step_plainly(name, two_tokens)
+
+
+def _step_plainly(name: str, batch_for: Callable[[torch.nn.Module], Batch]) -> Reference:
     model = plain_model(name)
     start = {key: weight.detach().numpy().copy() for key, weight in model.named_parameters()}
     with _without_gpu_kernels(model):
-        batch = awkward_batch(model, 1)
+        batch = batch_for(model)
         loss, norm = reference_step(model, None, torch.optim.SGD(model.parameters(), _RATE), batch)
     gradients = {key: (start[key] - weight.detach().numpy()) / _RATE for key, weight in model.named_parameters()}
     return Reference(name, batch, start, loss, float(norm), gradients)
