@@ -3,6 +3,7 @@
 A client imports this, so it needs nothing but pydantic and NumPy.
 """
 
+import json
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
@@ -33,6 +34,11 @@ _EXAMPLE: dict[str, Any] = {
         }
     },
 }
+
+
+def canonical_json(value: Any) -> bytes:
+    """The same for two bodies that differ only in their spacing, or in the order of their keys."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
 def _one_of(**types: str) -> dict[str, Any]:

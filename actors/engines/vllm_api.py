@@ -14,6 +14,7 @@ from sandloop.actors.errors import BadInputError, EngineLostError, EpisodeError
 from sandloop.actors.redaction import redact
 
 CONNECT_TIMEOUT = 30.0
+_LARGEST_LOGPROB = 1e38  # As float32 holds it.
 # The server would fill these in from the model's own generation defaults.
 _UNSHAPED = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 NOT_VLLM = (aiohttp.ClientError, TimeoutError, AttributeError, LookupError, TypeError, ValueError)
@@ -118,10 +119,20 @@ class VllmApi:
                             yield pair
         except aiohttp.ClientError as error:
             raise EngineLostError(redact(f"{self.url}: {error}")) from None
+        except (LookupError, TypeError, ValueError) as error:
+            raise EngineLostError(redact(f"{self.url} does not stream as vLLM does ({error!r:.200})")) from None
 
     def _tokens_in(self, event: dict[str, Any]) -> Iterator[tuple[int, float]]:
         if "error" in event:
             raise EngineLostError(redact(f"{self.url}: {self._quoted(event['error'])}"))
         for choice in event["choices"]:
-            if choice["token_ids"]:
-                yield from zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+            if not choice["token_ids"]:
+                continue
+            for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+                # Weights that have diverged give NaN. An id may lie past the tokenizer's, in a padded vocabulary.
+                is_token = isinstance(token, int) and 0 <= token < 1 << 31
+                if not is_token or logprob is None or not abs(logprob) < _LARGEST_LOGPROB:
+                    raise EngineLostError(
+                        redact(f"{self.url} gave the token {token} with the log-probability {logprob}")
+                    )
+                yield token, logprob

@@ -209,6 +209,11 @@ class ImageStore:
         self._emit("image_ready", label=entry.label, digest=entry.digest, seconds=round(time.monotonic() - began, 3))
         return entry
 
+    def cancel_unwanted(self) -> None:
+        """Ends the builds and pulls that nobody waits for."""
+        self._publishing.cancel_unwanted()
+        self._making.cancel_unwanted()
+
     async def close(self) -> None:
         """Ends the builds and pulls that are under way. The next one goes on from the steps that they finished."""
         await self._publishing.close()

@@ -164,6 +164,9 @@ class EnvWorker:
     async def fetch_image(self, wanted: Wanted, peer: Peer | None) -> Entry | None:
         return await self._supplier.images.fetch(wanted, peer)
 
+    async def cancel_unwanted_images(self) -> None:
+        self._supplier.images.store.cancel_unwanted()
+
     async def read_layer(self, digest: str, offset: int) -> bytes:
         """For a worker on another node, which copies an image."""
         return await asyncio.to_thread(read_layer, self._supplier.images.store.cache, digest, offset)

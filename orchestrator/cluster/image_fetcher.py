@@ -24,6 +24,8 @@ from sandloop.actors.worker.env_worker import EnvWorker
 
 Worker = Remote[EnvWorker]
 _ATTEMPTS = 3
+# The fetch, a push, its build, and the pull of that build's base.
+_ROUNDS_TO_CANCEL = 4
 _WAIT_FOR_OTHER_NODES = 600.0
 
 
@@ -35,6 +37,8 @@ class ImageFetcher:
         self._fetching = SingleFlight[None]()
         self._hosts: dict[str, str] = {}
         self._ahead: dict[str, asyncio.Task[None]] = {}
+        self._cancelling: asyncio.Task[None] | None = None
+        self._rounds_to_cancel = 0
         self.waiting = 0
         """How many episodes wait for an image."""
 
@@ -47,6 +51,25 @@ class ImageFetcher:
             await self._fetching.run(task.id, lambda: self._fetch(task))
         finally:
             self.waiting -= 1
+
+    def is_fetching(self, task: Task) -> bool:
+        return task.id in self._fetching
+
+    def abandon(self, task: Task) -> None:
+        """For a service's cancelled rollout. Images that no episode waits for then make room for other clients'."""
+        if self.is_fetching(task):
+            self._rounds_to_cancel = _ROUNDS_TO_CANCEL
+            if not self._cancelling or self._cancelling.done():
+                self._cancelling = asyncio.create_task(self._cancel_unwanted())
+
+    async def _cancel_unwanted(self) -> None:
+        """In rounds, since each level has no waiter only some time after the one above it was cancelled."""
+        while self._rounds_to_cancel:
+            self._rounds_to_cancel -= 1
+            await asyncio.sleep(1)
+            self._fetching.cancel_unwanted()
+            calls = [worker.call(EnvWorker.cancel_unwanted_images) for worker in await self._live_workers()]
+            await asyncio.gather(*calls, return_exceptions=True)
 
     def prefetch(self, upcoming: Iterable[Task]) -> None:
         """Starts on the tasks that will be drawn next. It may be told of the same ones any number of times."""
@@ -114,4 +137,6 @@ class ImageFetcher:
     async def close(self) -> None:
         for task in self._ahead.values():
             task.cancel()
+        if self._cancelling:
+            self._cancelling.cancel()
         await self._fetching.close()

@@ -215,7 +215,9 @@ class ServeSettings(Settings):
         description="Unfinished episodes that a client may have. Unset: 4 for each slot, and at least 1,024.",
     )
     max_clients: int = Field(64, ge=1, description="Clients that one key may have registered.")
-    max_request_size: Size = Field(16 << 20, description="Of a request's body, and of a task that it brings, unpacked.")
+    max_request_size: Size = Field(
+        16 << 20, description="Of a request's body. A task that it brings may unpack to 4 times this."
+    )
     max_brought_size: Size = Field(1 << 30, description="Of all the tasks that a client's unfinished rollouts brought.")
     keep_results: Duration = Field(86400, description="How long a result can be fetched, and its id stays taken.")
     save_every: Duration = Field(60, description="Time between saves of the work in flight, and of `episodes/`.")

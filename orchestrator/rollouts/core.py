@@ -44,7 +44,8 @@ class RolloutCore:
         self._algorithm = algorithm
         self._journal = journal
         self._seed = seed
-        self._starvation: defaultdict[str, StarvationDetector] = defaultdict(StarvationDetector)
+        self._starvation: defaultdict[tuple[str, str], StarvationDetector] = defaultdict(StarvationDetector)
+        """By environment and client. One client's timeouts must not excuse, or exclude, another's episodes."""
         self._running: dict[str, _RunningGroup] = {}
         self._closed = False
 
@@ -217,7 +218,7 @@ class RolloutCore:
         async def run(assignment: Assignment, task_ref: Any) -> None:
             episode = await self._pools.run(task, assignment, task_ref)
             ended[episode.id] = _Ended(episode, now())
-            self._starvation[task.environment].observe(episode, now())
+            self._starvation[task.environment, order.client].observe(episode, now())
             # An episode with a timeout is held back until a spike of timeouts, if it was part of one, can be seen.
             delay = settling_time(episode)
             if delay:
@@ -243,4 +244,4 @@ class RolloutCore:
         """The review excludes an episode whose timeouts were the machines' fault."""
         if ended is None:
             return Episode(episode_id, order.task.id, order.group_id, Outcome.CANCELLED, image=order.task.image)
-        return self._starvation[order.task.environment].review(ended.episode, ended.time)
+        return self._starvation[order.task.environment, order.client].review(ended.episode, ended.time)

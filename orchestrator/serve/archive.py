@@ -1,12 +1,15 @@
 """Puts each served episode in `episodes/`, once, for the tools that read a run folder."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 
 from sandloop.orchestrator.serve.database import Database
 from sandloop.orchestrator.store.episode_files import Fate, StoredEpisode
 from sandloop.orchestrator.store.run_folder import RunFolder
 from sandloop.orchestrator.wire import Rollout
+
+log = logging.getLogger("sandloop")
 
 _EPISODES_A_FILE = 1024
 
@@ -46,7 +49,11 @@ class Archive:
 
 
 def _episodes_of(result: bytes) -> list[StoredEpisode]:
-    rollout = Rollout.model_validate_json(result)
+    try:
+        rollout = Rollout.model_validate_json(result)
+    except ValueError as error:  # The other results must still be served.
+        log.warning("A stored result cannot be read, and is left out of episodes/: %s", error)
+        return []
     return [
         StoredEpisode(one.as_episode(rollout.task_id), Fate.SERVED, one.advantage, tuple(one.turn_advantages))
         for one in rollout.episodes

@@ -124,6 +124,10 @@ class Clients:
         server.for_workers.salt = secrets.token_hex(8)
         server.for_workers.news = next(self._news)
 
+    def extend_leases(self, seconds: float) -> None:
+        for client in self:
+            client.seen = min(client.seen + seconds, time.monotonic())
+
     def forget(self, client: Client) -> None:
         if self.find(client.owner, client.name) is client:
             del self._all[client.owner, client.name]

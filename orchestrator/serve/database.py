@@ -7,7 +7,7 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ CREATE TABLE rollouts (
     id TEXT NOT NULL,
     client TEXT NOT NULL,
     model TEXT NOT NULL,
+    version INTEGER NOT NULL,
     digest TEXT NOT NULL,
     accepted REAL NOT NULL,
     ended REAL,
@@ -53,6 +54,8 @@ class Accepted:
     client: str
     model: str
     """Of its client's server. Empty if the service's own engine samples."""
+    version: int
+    """Of that server's weights, at the time."""
     digest: str
     """Of the request."""
     time: float
@@ -103,9 +106,9 @@ class Database:
     def _accept(self, accepted: Accepted, request: bytes) -> int:
         # It replaces only a result that has expired, and is still to be removed.
         cursor = self._connection.execute(
-            "INSERT OR REPLACE INTO rollouts (owner, id, client, model, digest, accepted, request) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (accepted.owner, accepted.id, accepted.client, accepted.model, accepted.digest, accepted.time, request),
+            "INSERT OR REPLACE INTO rollouts (owner, id, client, model, version, digest, accepted, request) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (*astuple(accepted), request),
         )
         assert cursor.lastrowid
         return cursor.lastrowid
@@ -143,8 +146,8 @@ class Database:
     async def unfinished(self) -> list[tuple[int, Accepted, bytes]]:
         """Each with its number and its request, in the order in which they came."""
         statement = (
-            "SELECT number, owner, id, client, model, digest, accepted, request FROM rollouts WHERE ended IS NULL "
-            "ORDER BY number"
+            "SELECT number, owner, id, client, model, version, digest, accepted, request FROM rollouts "
+            "WHERE ended IS NULL ORDER BY number"
         )
         rows = await self._call(self._select, statement, (), patient=True)
         return [(number, Accepted(*fields), request) for number, *fields, request in rows]

@@ -11,6 +11,7 @@ from sandloop.actors.errors import DiskError
 from sandloop.actors.records import Episode, Outcome
 from sandloop.actors.redaction import redact
 from sandloop.orchestrator.cluster.environment_pool import Pools
+from sandloop.orchestrator.cluster.image_fetcher import ImageFetcher
 from sandloop.orchestrator.rollouts.core import RolloutCore
 from sandloop.orchestrator.rollouts.groups import FinishedGroup, Group, Order
 from sandloop.orchestrator.serve.archive import Archive
@@ -18,6 +19,7 @@ from sandloop.orchestrator.serve.clients import Client
 from sandloop.orchestrator.serve.database import Accepted, Database
 from sandloop.orchestrator.serve.refusals import RefusedError
 from sandloop.orchestrator.serve.results import encoded
+from sandloop.orchestrator.serve.tasks import RequestedTask
 from sandloop.orchestrator.store.episode_files import Fate, StoredEpisode, storable
 from sandloop.orchestrator.store.journal import Journal
 from sandloop.orchestrator.wire import Code, Rollout, Status
@@ -35,7 +37,7 @@ class OpenRollout:
     accepted: Accepted
     order: Order
     client: Client
-    brought_size: int
+    requested: RequestedTask
     kept: dict[str, Episode] = field(default_factory=dict)
     """Its episodes that ended soundly, in this attempt or an earlier one."""
     is_on_the_core: bool = False
@@ -87,6 +89,8 @@ class Rollouts:
         why_not = client.why_not_at(rollout.order.temperature)
         if client.model != rollout.accepted.model:
             why_not = "Its client has registered another model."
+        elif client.version < rollout.accepted.version:
+            why_not = "Its client has gone back to older weights."
         if why_not:
             self.cancel(rollout, why_not)
             return
@@ -108,14 +112,22 @@ class Rollouts:
         self._end(rollout, FinishedGroup(order, episodes))
 
     def state_of(self, rollout: OpenRollout) -> Rollout:
-        has_begun = rollout.is_ending or bool(rollout.kept) or self._core.is_in_a_slot(rollout.order)
-        status = Status.RUNNING if has_begun and (rollout.is_on_the_core or rollout.is_ending) else Status.QUEUED
+        is_running = rollout.is_ending or (rollout.is_on_the_core and self._has_begun(rollout))
+        status = Status.RUNNING if is_running else Status.QUEUED
         detail = ""
         if status is Status.QUEUED and self.is_draining:
             detail = "The service is stopping. This goes on when it starts again."
         elif status is Status.QUEUED and not rollout.client.is_registered:
             detail = f"The service has started again. This goes on after PUT /v1/clients/{rollout.client.name}."
+        elif status is Status.QUEUED and self._images_of(rollout).is_fetching(rollout.order.task):
+            detail = "It waits for its image."
         return Rollout(id=rollout.accepted.id, task_id=storable(rollout.order.task.id), status=status, detail=detail)
+
+    def _has_begun(self, rollout: OpenRollout) -> bool:
+        return bool(rollout.kept) or self._core.is_in_a_slot(rollout.order)
+
+    def _images_of(self, rollout: OpenRollout) -> ImageFetcher:
+        return self._pools.by_environment[rollout.order.task.environment].images
 
     async def wait_for_any(self, rollouts: Sequence[OpenRollout], seconds: float) -> None:
         """Until one of them has its result, the time is up, or the service is about to close."""
@@ -132,6 +144,8 @@ class Rollouts:
 
     def _receive(self, rollout: OpenRollout, group: FinishedGroup) -> None:
         rollout.is_on_the_core = False
+        if rollout.cancelled_because:
+            self._images_of(rollout).abandon(rollout.order.task)
         is_stopping = self.is_draining or self._pools.failure
         # What stops the service may be what ended an episode, so the next start gives it another try.
         if is_stopping and len(rollout.kept) < rollout.order.samples and not rollout.cancelled_because:
@@ -175,7 +189,7 @@ class Rollouts:
 
     def _record(self, rollout: OpenRollout, result: Rollout, episodes: Sequence[StoredEpisode]) -> None:
         client = rollout.client
-        client.count(-rollout.order.samples, -rollout.brought_size)
+        client.count(-rollout.order.samples, -rollout.requested.brought_size)
         client.statuses[result.status] += 1
         for stored in episodes:
             client.outcomes[stored.episode.outcome] += 1
@@ -197,7 +211,7 @@ class Rollouts:
     def begin_draining(self) -> None:
         """Only the rollouts that have begun go on. The others stay as they are, for the next start."""
         self.is_draining = True
-        waiting = [one for one in self if not one.kept and not self._core.is_in_a_slot(one.order)]
+        waiting = [one for one in self if one.is_on_the_core and not self._has_begun(one)]
         self._core.cancel([rollout.order for rollout in waiting])
 
     @property

@@ -58,8 +58,8 @@ class _Attempt:
         self._archive = Archive(database, folder)
         self._work = SavedWork(plan.config, folder, runtime.core.logs)
         self._rollouts = Rollouts(runtime.core, self._pools, database, self._archive, folder.journal)
-        clients = Clients(plan.config.serve, keys)
-        self._service = Service(plan, self._pools, clients, self._rollouts, database, folder.journal.emit)
+        self._clients = Clients(plan.config.serve, keys)
+        self._service = Service(plan, self._pools, self._clients, self._rollouts, database, folder.journal.emit)
         self._is_stopping = False
 
     async def serve(self, bound: socket.socket) -> None:
@@ -95,7 +95,10 @@ class _Attempt:
         reported = time.monotonic()
         while not saving.done():
             self._watchdog.beat("serve", self._fleet)
+            due = time.monotonic() + _CHORES_EVERY
             await asyncio.sleep(_CHORES_EVERY)
+            # No request is read while this process stands still, so that time is not the clients' silence.
+            self._clients.extend_leases(time.monotonic() - due)
             if self._pools.failure:
                 raise self._pools.failure
             self._service.registry.dismiss_the_silent()
@@ -104,7 +107,7 @@ class _Attempt:
                 self._report()
 
     def _report(self) -> None:
-        busy = [client for client in self._service.clients if client.unfinished_episodes]
+        busy = [client for client in self._clients if client.unfinished_episodes]
         if busy:
             shares = ", ".join(f"{client.label} {client.unfinished_episodes}" for client in busy)
             log.info("%s. Unfinished episodes: %s.", self._pools.describe(), shares)
@@ -120,15 +123,10 @@ class _Attempt:
                     await self._archive.write()
                 if is_due:
                     saved = time.monotonic()
-                    await self._save_work()
+                    await self._work.save(list(self._rollouts))
                     await self._database.forget_expired()
             except DiskError as error:
                 self._folder.journal.emit("warning", message=f"The service cannot save its work: {error}")
-
-    async def _save_work(self) -> None:
-        finished = [episode for rollout in self._rollouts for episode in rollout.kept.values()]
-        running = [one for rollout in self._rollouts for one in rollout.order.episode_ids if one not in rollout.kept]
-        await self._work.save(finished, running)
 
     async def _drain(self) -> None:
         self._watchdog.beat("drain", self._fleet)
@@ -149,9 +147,10 @@ class _Attempt:
         await self._rollouts.close(_DISK_TIMEOUT)
         self._folder.disk.hurry()
         await self._service.registry.close()
+        self._service.tasks.close()
         await saving
         await self._archive.write()
-        await self._save_work()
+        await self._work.save(list(self._rollouts))
         left = len(list(self._rollouts))
         if left:
             log.info("The same command goes on with %s.", counted(left, "unfinished rollout"))

@@ -18,8 +18,8 @@ from sandloop.orchestrator.serve.refusals import RefusedError
 from sandloop.orchestrator.serve.registry import Registry
 from sandloop.orchestrator.serve.rollouts import OpenRollout, Rollouts
 from sandloop.orchestrator.serve.saved_work import SavedWork
-from sandloop.orchestrator.serve.tasks import TaskSource, canonical_json
-from sandloop.orchestrator.wire import MAX_WAIT, Code, RolloutRequest
+from sandloop.orchestrator.serve.tasks import RequestedTask, TaskSource
+from sandloop.orchestrator.wire import MAX_WAIT, Code, RolloutRequest, canonical_json
 
 _RESULTS_SIZE = 32 << 20
 _CANCEL_TIMEOUT = 30.0
@@ -61,26 +61,29 @@ class Service:
 
     async def _accept(self, owner: str, request: RolloutRequest, body: bytes, digest: str) -> OpenRollout:
         self.rollouts.refuse_if_draining()
-        task, size = await self.tasks.task_of(request)
+        requested = await self.tasks.task_of(owner, request)
+        size = requested.brought_size
         client = self.clients.registered(owner, request.client)
         client.renew()
         samples, temperature = self._sampling(request)
         self._refuse_if_it_cannot_run(client, temperature)
         self._refuse_if_full(client, samples, size)
-        accepted = Accepted(owner, request.id, client.name, client.model, digest, time.time())
+        accepted = Accepted(owner, request.id, client.name, client.model, client.version, digest, time.time())
         client.count(samples, size)
         try:
             number = await self._database.accept(accepted, body)
         except BaseException:
             client.count(-samples, -size)
             raise
-        rollout = OpenRollout(accepted, Order(number, task, samples, temperature, version=0), client, size)
+        rollout = OpenRollout(
+            accepted, Order(number, requested.task, samples, temperature, version=0), client, requested
+        )
         self._emit(
             "rollout_accepted",
             group_id=rollout.order.group_id,
             rollout_id=request.id,
             client=client.label,
-            task_id=task.id,
+            task_id=requested.task.id,
             samples=samples,
         )
         has_left = self.clients.find(owner, client.name) is not client
@@ -186,10 +189,9 @@ class Service:
     async def restore(self, work: SavedWork) -> int:
         """Goes on with the rollouts that an earlier attempt left. Returns how many there are."""
         restored = [await self._restored(*row) for row in await self._database.unfinished()]
-        finished = await work.load({one for rollout, _ in restored for one in rollout.order.episode_ids})
+        await work.load([rollout for rollout, _ in restored])
         for rollout, why_not in restored:
-            rollout.kept = {one: finished[one] for one in rollout.order.episode_ids if one in finished}
-            rollout.client.count(rollout.order.samples, rollout.brought_size)
+            rollout.client.count(rollout.order.samples, rollout.requested.brought_size)
             rollout.client.renew()
             self.rollouts.add(rollout, why_not)
         return len(restored)
@@ -199,13 +201,12 @@ class Service:
         request = RolloutRequest.model_validate(json.loads(body))
         why_not = ""
         try:
-            task, size = await self.tasks.task_of(request)
+            requested = await self.tasks.task_of(accepted.owner, request)
             if not accepted.model:
                 self.registry.refuse_if_without_engines("client")
         except RefusedError as error:
-            task = Task(request.task_id or "task", "", ())
-            size = 0
+            requested = RequestedTask(Task(request.task_id or "task", "", ()), digest=None)
             why_not = f"The service has started again with other settings. {error}"
-        order = Order(number, task, *self._sampling(request), version=0)
+        order = Order(number, requested.task, *self._sampling(request), version=0)
         client = self.clients.find_or_add(accepted.owner, accepted.client)
-        return OpenRollout(accepted, order, client, size), why_not
+        return OpenRollout(accepted, order, client, requested), why_not

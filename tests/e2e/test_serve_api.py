@@ -16,7 +16,7 @@ from sandloop.actors.engines.scripted import byte_vocabulary
 from sandloop.actors.process import reserved_port
 from tests.support.models import END
 from tests.support.over_http import SCRIPTED, Caller, PacedServer, start_service, task_files, until, write_tasks
-from tests.support.processes import processes_of_sandboxes
+from tests.support.processes import processes_of_sandboxes, running, unique_sleep
 from tests.support.tasks import HUMANEVAL_ROW, SUBMIT, fenced
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ TOKENIZER = Tokenizer.from_str(byte_vocabulary().tokenizer_json)
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory, ray_cluster, bubblewrap, tiny_model):
+def service(tmp_path_factory, ray_cluster, bubblewrap, tiny_model, base_tar):
     import ray
 
     folder = tmp_path_factory.mktemp("service")
@@ -41,6 +41,7 @@ def service(tmp_path_factory, ray_cluster, bubblewrap, tiny_model):
         "serve.max_clients": 20,
     }
     settings |= {"serve.models": [str(tiny_model)], "engine.timeout": 8, "serve.drain": 0}
+    settings |= {"images.substitute": {"*": str(base_tar)}, "images.cache_dir": folder / "images", "images.parallel": 1}
     variables = {"SANDLOOP_API_KEY": ", ".join(KEYS), "VLLM_API_KEY": "the-services-own"}
     run, run.url = start_service(folder, settings, RAY_ADDRESS=ray.get_runtime_context().gcs_address, **variables)
     with run:
@@ -153,6 +154,17 @@ def test_a_client_that_goes_away_loses_its_rollouts_and_one_that_only_waits_does
     assert caller.submit("late", task_id="right", client="gone").json["code"] == "not_registered"
 
 
+def test_the_time_for_which_the_service_stands_still_is_not_counted_against_a_lease(caller, service):
+    caller.register("waiting", lease=3)
+    caller.submit("waiting", task_id="slow", client="waiting")
+    service.driver.suspend()
+    time.sleep(3.5)
+    service.driver.resume()
+    time.sleep(0.2)
+    assert caller.state("waiting")["status"] in ("queued", "running")
+    caller.send("DELETE", "/v1/clients/waiting")
+
+
 def test_a_full_queue_says_when_to_come_back_and_is_full_only_for_its_client(caller, service):
     for name in ("greedy", "modest"):
         caller.register(name)
@@ -170,13 +182,29 @@ def test_a_full_queue_says_when_to_come_back_and_is_full_only_for_its_client(cal
 
 def test_a_brought_task_runs_and_two_of_one_name_stay_apart(caller):
     program = {"base64": base64.b64encode(b"#!/bin/sh\n# \xff\necho 42").decode(), "executable": True}
-    files = task_files("test -d empty && ./program > answer")
+    files = {"BZh.txt": ""} | task_files("test -d empty && ./program > answer")
     files |= {"environment/seeds/program": program, "environment/seeds/empty/": ""}
     caller.submit("brought-1", task={"id": "same", "files": files})
     caller.submit("brought-2", task={"id": "same", "files": task_files("true")})
     first, second = caller.result("brought-1"), caller.result("brought-2")
     assert [rollout["episodes"][0]["reward"] for rollout in (first, second)] == [1, 0]
     assert first["task_id"].startswith("same@") and first["task_id"] != second["task_id"]
+
+
+def test_the_build_of_a_cancelled_rollout_makes_room_for_the_next(caller):
+    def with_a_dockerfile(step):
+        return {
+            "files": task_files("cp /built answer")
+            | {"task.toml": "", "environment/Dockerfile": f"FROM debian:12\nRUN {step}\n"}
+        }
+
+    endless = unique_sleep()
+    caller.submit("endless-build", task=with_a_dockerfile(endless))
+    until(lambda: running(endless))
+    caller.submit("next-build", task=with_a_dockerfile("echo 42 > /built"))
+    until(lambda: caller.state("next-build")["detail"] == "It waits for its image.")
+    caller.send("DELETE", "/v1/rollouts/endless-build")
+    assert caller.result("next-build")["episodes"][0]["reward"] == 1 and not running(endless)
 
 
 def test_the_tasks_that_a_client_has_brought_may_take_only_so_much_memory(caller):
@@ -186,6 +214,10 @@ def test_the_tasks_that_a_client_has_brought_may_take_only_so_much_memory(caller
     caller.send("DELETE", "/v1/rollouts/large-0")
     assert caller.submit("large-2", task=large, client="bringing").status == 202
     caller.send("DELETE", "/v1/clients/bringing")
+
+
+MANY_COPIES = {"task.toml": "", "environment/blob": "x" * 500_000}
+MANY_COPIES["environment/Dockerfile"] = "FROM scratch\n" + "".join(f"COPY blob /a{n}\n" for n in range(20))
 
 
 def brought(**files):
@@ -219,6 +251,9 @@ def brought(**files):
         (brought(**{"image.txt": "/var/lib/root.tar"}), 422, "image in a registry"),
         (brought(**{"image.txt": "oci:/var/lib/image"}), 422, "image in a registry"),
         (brought(**{"task.toml": "[environment]\ngpus = 1"}), 422, "GPU"),
+        (brought(**{"tests/test.sh/a": ""}), 422, "both a file and a folder"),
+        (brought(**{"task.toml": f"[metadata]\n{'a.' * 2000}a = 1"}), 422, "nested too deeply"),
+        (brought(**MANY_COPIES), 422, "with its copies of files"),
         (brought(**{"task.toml": "["}), 422, "task.toml"),
     ],
 )
@@ -299,6 +334,10 @@ def test_a_server_that_fails_is_tried_again_and_one_that_stays_away_never_become
     assert caller.result("flaky")["episodes"][0]["reward"] == 1 and not own_server.failures_to_come
     own_server.failures_to_come = 10**6
     caller.submit("dead", task_id="right", client="flaky")
+    diverged = PacedServer(own_server.fields["model"], submitting_reply)
+    diverged.logprob = float("nan")
+    caller.register("diverged", server={"url": diverged.url, "model": own_server.fields["model"]})
+    caller.submit("diverged", task_id="right", client="diverged")
     caller.submit("beside-it", task_id="right")
     assert caller.result("beside-it")["episodes"][0]["reward"] == 1
     (episode,) = caller.result("dead")["episodes"]
@@ -308,6 +347,10 @@ def test_a_server_that_fails_is_tried_again_and_one_that_stays_away_never_become
         None,
         None,
     )
+
+    (episode,) = caller.result("diverged")["episodes"]
+    diverged.stop()
+    assert episode["reward"] is None and "log-probability nan" in episode["detail"]
 
 
 def test_a_server_that_cannot_give_exact_tokens_is_refused_with_the_remedy(caller, own_server, tiny_model):

@@ -45,9 +45,9 @@ def test_neither_sigterm_nor_kill_9_loses_a_result_a_request_or_the_work_in_flig
     gates = tmp_path / "gates"
     gates.mkdir()
     waits = {name: f"until [ -e {gates}/{name} ]; do sleep 0.1; done" for name in ("draining", "saved", "killed")}
-    tasks = write_tasks(tmp_path / "tasks", quick="true", removed="true", **waits)
+    tasks = write_tasks(tmp_path / "tasks", quick="true", removed="true", edited=waits["saved"], **waits)
     settings = SCRIPTED | {"engine.script": SCRIPT, "tasks.path": tasks, "sandbox.share": [str(gates)]}
-    settings |= {"pool.size": 3, "serve.save_every": 0.5, "serve.drain": 100}
+    settings |= {"pool.size": 4, "serve.save_every": 0.5, "serve.drain": 100}
 
     first, url = start_service(tmp_path, settings)
     with first:
@@ -58,10 +58,11 @@ def test_neither_sigterm_nor_kill_9_loses_a_result_a_request_or_the_work_in_flig
         caller.register("named")
         caller.submit("draining", task_id="draining", samples=2)
         caller.submit("saved", task_id="saved")
+        caller.submit("edited", task_id="edited")
         caller.submit("queued", task={"files": task_files("true")})
         caller.submit("of-a-client", task_id="quick", client="named")
         caller.submit("removed", task_id="removed")
-        until(lambda: at_a_gate(first) == 3)
+        until(lambda: at_a_gate(first) == 4)
         first.process.send_signal(signal.SIGTERM)
         until(lambda: caller.send("GET", "/health").status == 503)
         refused = caller.submit("late", task_id="quick")
@@ -72,9 +73,10 @@ def test_neither_sigterm_nor_kill_9_loses_a_result_a_request_or_the_work_in_flig
         assert caller.state("queued")["status"] == "queued" and caller.state("saved")["status"] == "running"
         until(lambda: first.process.send_signal(signal.SIGINT) or "Hurrying" in first.stderr)
         first.finish()
-    assert not first.processes() and "goes on with 4 unfinished rollouts" in first.stderr
+    assert not first.processes() and "goes on with 5 unfinished rollouts" in first.stderr
 
     (gates / "saved").touch()
+    (tasks / "edited/tests/test.sh").write_text('echo 0.5 > "$SANDLOOP_VERIFIER/reward.txt"')
     shutil.rmtree(tasks / "removed")
     second, url = start_service(tmp_path, settings)
     with second:
@@ -84,6 +86,7 @@ def test_neither_sigterm_nor_kill_9_loses_a_result_a_request_or_the_work_in_flig
             [(1, 1)],
             [(1, 0)],
         )
+        assert rewards_and_recoveries(caller, "edited") == [(0.5, 0)]
         assert "no task 'removed'" in caller.result("removed")["detail"]
         assert "PUT /v1/clients/named" in caller.state("of-a-client")["detail"]
         caller.register("named")
@@ -113,7 +116,7 @@ def test_neither_sigterm_nor_kill_9_loses_a_result_a_request_or_the_work_in_flig
     ended = [event["episode_id"] for event in third.events("episode_ended")]
     assert len(ended) == len(set(ended))
     archived = [row["episode_id"] for row in third.episodes("served-*")]
-    assert len(archived) == len(set(archived)) == 11
+    assert len(archived) == len(set(archived)) == 12
 
 
 @pytest.mark.slow
@@ -135,6 +138,8 @@ def test_a_service_with_no_model_and_no_tasks_keeps_the_finished_part_of_a_group
         caller.register("trainer", server=own, version=3)
         caller.submit("group", task=task, samples=2, client="trainer")
         until(lambda: server.waiting)
+        caller.register("goes-back", server=own, version=9)
+        caller.submit("abandoned", task=task, client="goes-back")
         first.process.send_signal(signal.SIGTERM)
         first.finish()
     assert [event["actor"] for event in first.events("actor_started")] == ["env worker terminal-0"]
@@ -145,6 +150,8 @@ def test_a_service_with_no_model_and_no_tasks_keeps_the_finished_part_of_a_group
         caller = Caller(url)
         caller.register("trainer", server=own, version=4)
         episodes = caller.result("group")["episodes"]
+        caller.register("goes-back", server=own, version=5)
+        assert "older weights" in caller.result("abandoned")["detail"]
     server.stop()
     assert [(one["reward"], max(one["segments"][0]["versions"])) for one in episodes] == [(1, 3), (1, 4)]
 

@@ -116,6 +116,7 @@ class PacedServer:
         self._processed_logprobs = processed_logprobs
         self.requests = []
         self.failures_to_come = 0
+        self.logprob = -0.25
         self.waiting = 0
         self.go_on = True
         routes = [web.get("/v1/models", self._models), web.post("/v1/completions", self._complete)]
@@ -139,7 +140,7 @@ class PacedServer:
             self.failures_to_come -= 1
             raise web.HTTPInternalServerError(text=f"A proxy could not pass on {dict(request.headers)}")
         self.requests.append(body)
-        return await self._stream(request, self._replies(body["prompt"]), -0.25)
+        return await self._stream(request, self._replies(body["prompt"]), self.logprob)
 
     async def _stream(self, request, tokens, logprob):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

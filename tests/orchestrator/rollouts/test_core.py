@@ -52,6 +52,18 @@ async def test_of_the_groups_that_wait_to_be_taken_the_oldest_comes_first():
     assert [group.order.number async for group in stream] == [1, 2]
 
 
+@pytest.mark.parametrize(("client", "outcome"), [("crowd", Outcome.STARVED), ("another", Outcome.BREAKER)])
+async def test_one_clients_timeouts_excuse_no_others(client, outcome):
+    async def timing_out(task, assignment, task_ref):
+        return Episode(assignment.episode_id, task.id, assignment.group_id, Outcome.BREAKER, 0.0)
+
+    bench = Bench()
+    bench.run = timing_out
+    orders = [Order(n, Task(f"task-{n}", "any", ()), 1, 1.0, 0, client="crowd" if n else client) for n in range(6)]
+    groups = {group.order.number: group async for group in bench.core.stream(orders, at_once=6)}
+    assert groups[0].episodes[0].outcome is outcome
+
+
 async def test_only_so_many_groups_start_and_closing_the_stream_cancels_them():
     bench = Bench()
     stream = bench.stream(100, at_once=2)

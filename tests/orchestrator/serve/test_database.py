@@ -9,7 +9,7 @@ from sandloop.orchestrator.serve.database import Accepted, Database
 
 
 def accepted(rollout_id, owner="owner"):
-    return Accepted(owner, rollout_id, "client", "", "digest", time.time())
+    return Accepted(owner, rollout_id, "client", "", 0, "digest", time.time())
 
 
 async def test_a_result_expires_after_its_time_and_its_number_is_never_given_again(tmp_path, monkeypatch):
