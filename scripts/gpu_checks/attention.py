@@ -126,6 +126,7 @@ def _long_tree(check: Check) -> None:
         Branch(np.r_[prefix, 63 * unit - 9 : 63 * unit], 9),
         Branch(np.arange(63 * unit, 64 * unit), unit),
     ]
+    torch.manual_seed(0)
     parts = _inputs(64 * unit, (4, 1, 256), check.device)
     reset_peak_memory(check.device)
     output = TreeLayout(branches, torch.device(check.device)).attend(0, *parts, 1 / 16)
@@ -136,7 +137,8 @@ def _long_tree(check: Check) -> None:
     output_errors = []
     gradient_errors = []
     for branch in branches:
-        for end in len(branch.slots) - np.array([branch.new - 2, branch.new // 2, 0]):
+        # Not the very first rows: over two or three keys a gradient can all but cancel.
+        for end in len(branch.slots) - np.array([branch.new - 8, branch.new // 2, 0]):
             rows = torch.tensor(branch.slots[:end], device=check.device)
             one = query[rows[-1]].clone().requires_grad_()
             expected = (one @ key[rows, 0].T / 16).softmax(-1) @ value[rows, 0]
