@@ -1,18 +1,28 @@
 """A dataset, a `rollout_func` and a reward function for TRL's `GRPOTrainer`."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from sandloop.actors.errors import BadInputError, RunError
 from sandloop.actors.plugins import require_extra
-from sandloop.actors.records import Episode
+from sandloop.actors.records import Episode, Task
 from sandloop.orchestrator.client.blocking import Client
+from sandloop.orchestrator.config import Config
+from sandloop.orchestrator.rollouts.groups import Group
 
-if TYPE_CHECKING:  # A client may lack the packages that it imports.
-    from sandloop.orchestrator.api import RolloutService
+
+class _InProcess(Protocol):
+    """A `RolloutService`. It is not imported, since a client may lack the packages that it needs."""
+
+    config: Config
+    tasks: list[Task]
+
+    def run(self, tasks: Sequence[Task], samples: int | None, temperature: float | None) -> list[Group]: ...
+
+    def load_weights(self, tensors: Iterable[tuple[str, Any]] = ()) -> int: ...
 
 
 class TrlRollouts:
@@ -21,9 +31,7 @@ class TrlRollouts:
     TRL passes only prompts to a `rollout_func`, so each prompt here is a task's id.
     """
 
-    def __init__(
-        self, service: "RolloutService | Client", update_server: Callable[[Any], object] | None = None
-    ) -> None:
+    def __init__(self, service: _InProcess | Client, update_server: Callable[[Any], object] | None = None) -> None:
         """`update_server(trainer)` gives your vLLM server the trainer's weights, where TRL itself does not."""
         if isinstance(service, Client):
             if service.server is None:
