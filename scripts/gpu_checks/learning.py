@@ -62,7 +62,7 @@ async def _learn(check: Check, model: str, settings: dict[str, Any]) -> None:
         if adapter:
             await engine.load_adapter(list(into_buckets(trainer.adapter())), step)
         else:
-            await engine.load_weights(list(into_buckets(trainer.weights())), step)
+            await engine.load_weights(list(into_buckets(trainer.tensors())), step)
 
         rewards.append(statistics.mean(episode.reward for group in groups for episode in group))
         gaps.append(stats.get("debug/vllm_vs_local_logprob_diff_mean", 0.0))
