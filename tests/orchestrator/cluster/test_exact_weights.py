@@ -34,12 +34,12 @@ def exhaustive(*values):
     return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
 
 
-def model_and_env(folder, architecture):
+def model_and_env(folder, architecture, **config):
     env = {"WIRE_FUSE": str(folder / "fuse")}
     if architecture.startswith("qwen3_5"):
         env["PYTHONPATH"] = with_torchvision(folder)
         return save_tiny_multimodal_model(folder / "model", architecture), env
-    return save_tiny_model(folder / "model", architecture), env
+    return save_tiny_model(folder / "model", architecture, **config), env
 
 
 async def in_worker(run, method, *arguments):
@@ -91,7 +91,9 @@ async def share_of_five_small_steps(run):
 async def test_vllm_follows_five_small_lora_steps_and_a_stale_matrix_stops_the_run(
     ray_cluster, tmp_path, architecture, caplog
 ):
-    name, env = model_and_env(tmp_path, architecture)
+    # Every token takes every expert. Where rounding changes a token's experts, it moves by more than five steps do.
+    routing = {"num_experts_per_tok": 8} if architecture in ("qwen3_moe", "glm4_moe") else {}
+    name, env = model_and_env(tmp_path, architecture, **routing)
     # A merge loses a quarter or more of these steps. At a low rank they would be lost in a tiny model's noise.
     learner = {"lora_rank": 100, "lora_alpha": 250, "learning_rate": 2e-5}
     async with synced(name, PLANTING, learner, dtype="bfloat16", env=env) as run:
