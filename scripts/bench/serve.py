@@ -28,7 +28,9 @@ AHEAD = 3
 TEST = 'if [ -s answer ]; then echo 1; else echo 0; fi > "$SANDLOOP_VERIFIER/reward.txt"\n'
 
 
-async def without_a_sandbox(task: sandloop.Task, generate: sandloop.Generate, **_: Any) -> float:
+async def without_a_sandbox(
+    task: sandloop.Task, sandbox: sandloop.EpisodeSandbox, generate: sandloop.Generate
+) -> float:
     """As the terminal's turns, but it costs next to nothing, so that HTTP's share is as large as it can be."""
     messages = list(task.messages)
     for _turn in range(MAX_TURNS):
