@@ -79,7 +79,7 @@ def _valid_text(text: str) -> str:
 def streamed(request: ChatRequest, response: ChatResponse) -> str:
     final = whole(request, response)
     nothing_yet: _Json = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    opening = final | nothing_yet
+    opening: _Json = final | nothing_yet
     events: list[_Json] = [{"type": kind, "response": opening} for kind in ("response.created", "response.in_progress")]
     for index, item in enumerate(final["output"]):
         events.append({"type": "response.output_item.added", "output_index": index, "item": _emptied(item)})
