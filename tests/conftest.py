@@ -27,6 +27,7 @@ LONGEST_FIRST = (
     "tests/e2e/test_training.py",
     "tests/actors/recovery/",
     "tests/e2e/",
+    "tests/gpu/test_check.py",
     "tests/orchestrator/cluster/",
     "tests/release/",
     "tests/actors/",
