@@ -42,7 +42,9 @@ class PartialCompletion:
             text = self._answer.answer_in(text)
         if not text:  # As when the token ends in the middle of a character.
             return False
-        return any(stop.ends_with(text) for stop in self._text_stops)
+        # After a mark that may have been quoted, only the rest of the reply shows whether a block is still reasoning.
+        in_doubt = self._answer is not None and self._answer.in_doubt
+        return any(stop.ends_with(text) for stop in self._text_stops if not (in_doubt and isinstance(stop, FirstBlock)))
 
     def completion(self) -> Completion:
         return Completion(

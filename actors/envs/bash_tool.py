@@ -81,6 +81,11 @@ TOOLS = ActionFormat((BASH_TOOL,), "tool", "Call the bash tool to run a command.
 FENCED = ActionFormat(None, "user", "Reply with one command in a fenced block that starts with ```bash.", blocks="any")
 
 
+def shows_a_block(opening: Sequence[Message]) -> bool:
+    """Whether a task asks for fenced commands by itself, in its system prompt or by replies given as examples."""
+    return any(one["role"] in ("system", "assistant") and f"{FENCE}bash" in str(one.get("content")) for one in opening)
+
+
 def actions_in(reply: Reply, action_format: ActionFormat) -> list[str | ToolCall]:
     """At least one command or call of another tool, or `MalformedCallError`. Of fenced blocks, the first counts."""
     if reply.malformed:

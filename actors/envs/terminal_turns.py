@@ -3,7 +3,15 @@
 from dataclasses import dataclass, replace
 
 from sandloop.actors.envs.agent_shell import AgentShell
-from sandloop.actors.envs.bash_tool import FENCED, SUBMIT_MARKER, TOOLS, actions_in, observation_of, shortened
+from sandloop.actors.envs.bash_tool import (
+    FENCED,
+    SUBMIT_MARKER,
+    TOOLS,
+    actions_in,
+    observation_of,
+    shortened,
+    shows_a_block,
+)
 from sandloop.actors.envs.rewards import Reward
 from sandloop.actors.envs.settings import EnvSettings
 from sandloop.actors.envs.submission import submits
@@ -47,11 +55,12 @@ class Terminal(OwnEnvironment):
         settings = self._settings
         action_format = (TOOLS if _uses_tool_calls(settings, generate) else FENCED).with_tools(self._toolbox.schemas)
         role = action_format.observation_role
+        asks_for_blocks = shows_a_block(self.messages)
         self.messages = action_format.opening(self.messages)
         options: Options = {"tools": action_format.tools, "stop_after_block": not action_format.tools}
         if settings.action_format == "auto" and action_format.tools:
             action_format = action_format.with_blocks_too(self.messages)
-        elif settings.action_format == "auto":
+        elif settings.action_format == "auto" and not asks_for_blocks:
             options["for_lack_of_tools"] = True
         for _ in range(settings.max_turns_for(self.task)):
             self.last_reply = await generate(self.messages, **options)

@@ -17,7 +17,11 @@ DSML_PARAMETER = (
 )
 
 _NEEDS = 'A tool call needs a "name" and an object of "arguments".'
-_PYTHON_PART = re.compile(rf"({PYTHON_STRING})|(?<![\w.-])([\w.-]++)(\(|\s*+=)?", re.DOTALL)
+_PYTHON_PART = re.compile(rf"([rR]?)({PYTHON_STRING})|(?<![\w.-])([\w.-]++)(\(|\s*+=)?", re.DOTALL)
+_ESCAPE_OR_BREAK = re.compile(r"\\\r\n|\\.|[\r\n]", re.DOTALL)
+_BREAKS = {"\n": "\\n", "\r": "\\r"}
+# A value with one of these has run on into the next, for lack of its closing tag.
+_VALUE_OPENS = re.compile(r'<parameter=[^<>\n]++>|<arg_value>|<(?:atem:|\uff5cDSML\uff5c ?)parameter name="')
 _JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
 _BARE_KEY = re.compile(r"(?<=[{,])\s*+([^\s:,{}\[\]\"]++)\s*+:")
 _BARE_NONE = re.compile(r"(?<=[:,\[])None(?=[,}\]])")  # As Gemma's first templates write a null.
@@ -61,13 +65,19 @@ def json_arguments(name: str, body: str) -> list[ToolCall]:
     return [_call(name, _json(body))]
 
 
+def _closed(key: str, value: str) -> str:
+    if inner := _VALUE_OPENS.search(value):
+        raise MalformedCallError(f"The value of {key} has no closing tag before {inner[0]}, and cannot hold that tag.")
+    return value
+
+
 def tagged_arguments(name: str, values: Mapping[str, str]) -> list[ToolCall]:
-    return [ToolCall(name, values)]
+    return [ToolCall(name, {key: _closed(key, value) for key, value in values.items()})]
 
 
 def dsml_arguments(name: str, body: str) -> list[ToolCall]:
     """DeepSeek's tags say of each value whether it is text or JSON."""
-    found = re.findall(DSML_PARAMETER, body, re.DOTALL)
+    found = [(key, is_text, _closed(key, value)) for key, is_text, value in re.findall(DSML_PARAMETER, body, re.DOTALL)]
     return [ToolCall(name, {key: value if is_text == "true" else _json(value) for key, is_text, value in found})]
 
 
@@ -127,9 +137,13 @@ def _parsed(text: str) -> ast.Module:
 
 def _as_python(part: re.Match[str]) -> str:
     """Names become strings, since a tool may be called `read-file` and its parameter `from`."""
-    string, word, follows = part.groups()
-    if string:
-        return string.replace("\n", "\\n").replace("\r", "\\r")
+    raw, string, word, follows = part.groups()
+    if raw:
+        quote = string[:3] if string.startswith(('"""', "'''")) else string[0]
+        is_closed = len(string) >= 2 * len(quote) and string.endswith(quote)
+        return repr(string[len(quote) : -len(quote)]) if is_closed else part[0]
+    if string:  # A line break may stand in any string. After a backslash it joins two lines, as in Python.
+        return _ESCAPE_OR_BREAK.sub(lambda found: _BREAKS.get(found[0], found[0]), string)
     if follows == "(":
         return f'"{word}"('
     return f'*"{word}",' if follows else _JSON_WORDS.get(word, word)

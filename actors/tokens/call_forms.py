@@ -31,11 +31,12 @@ def _tagged(opens: str, tags: str, closes: str, ending: str) -> Region:
 # Qwen's models mix up their two forms, so both are read whichever the template has.
 QWEN_JSON = CallForm(
     "json",
-    starts="<tool_call>",
+    starts=r"</?tool_call>|<function=(?=[^<>\n]++>\s*+<(?:parameter=|/function>))",
     regions=(
         Region("<tool_call>", _JSON, r"\s*+</tool_call>", bodies.json_call, "</tool_call>"),
         _tagged(
-            r"<tool_call>\s*+<function=(?P<name>[^<>\n]++)>",
+            # Qwen3-Coder often leaves the first tag out.
+            r"(?:<tool_call>\s*+|(?<![^\n]))<function=(?P<name>[^<>\n]++)>",
             r"<parameter=(?P<key>[^<>\n]++)>\n?+(?P<value>.*?)\n?</parameter>",
             r"</function>\s*+</tool_call>",
             "</parameter> after each value, and then </function> and </tool_call>",
@@ -46,7 +47,7 @@ QWEN_XML = replace(QWEN_JSON, name="xml")
 
 GLM = CallForm(
     "glm",
-    starts="<tool_call>",
+    starts="</?tool_call>",
     regions=(
         _tagged(
             rf"<tool_call>\s*+{_NAME}",
@@ -110,11 +111,19 @@ DEEPSEEK_DSML = CallForm(
 )
 
 # Nothing but its place marks a call: JSON further down in a reply is only being quoted.
-_LLAMA_CALL = r'(?=\s*+\{\s*+(?:"type":\s*+"function",\s*+)?"name":\s*+"[^"\n]*+",\s*+"(?:parameters|arguments)")'
+_TYPE = r'(?:"type":\s*+"function",\s*+)?'
+_ARGUMENTS = r'"(?:parameters|arguments)"'
+_NAME_FIRST = rf'"name":\s*+"[^"\n]*+",\s*+{_TYPE}{_ARGUMENTS}'
+_LLAMA_CALL = rf'(?=\s*+\{{\s*+{_TYPE}(?:{_NAME_FIRST}|{_ARGUMENTS}:[\s\S]*?"name"))'
+_LLAMA_TAG = rf"<function={_NAME}>"
 LLAMA = CallForm(
     "llama",
-    starts=rf"\A{_LLAMA_CALL}|<\|python_tag\|>",
-    regions=(Region(rf"\G\s*+;?{_LLAMA_CALL}|<\|python_tag\|>", _JSON, "", bodies.json_call, _BRACKET),),
+    starts=rf"\A(?:\s*+\[)?{_LLAMA_CALL}|<\|python_tag\|>|<function=(?=[^<>\n]++>\s*+\{{)",
+    regions=(
+        Region(rf"\G\s*+[;,]?{_LLAMA_CALL}|<\|python_tag\|>", _JSON, "", bodies.json_call, _BRACKET),
+        Region(rf"\G\s*+{_LLAMA_TAG}", _JSON, r"\s*+</function>", bodies.json_arguments, "</function>"),
+    ),
+    stray=rf"(?=\{{\s*+{_TYPE}(?:{_NAME_FIRST}|{_ARGUMENTS}:))",
     ends={"<|eom_id|>": "<|eot_id|>"},
 )
 

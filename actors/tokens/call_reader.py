@@ -61,6 +61,8 @@ class CallForm:
     regions: tuple[Region, ...]
     wrapper: str = "(?!)"
     """A pattern for what stands before all of a reply's calls together."""
+    stray: str = "(?!)"
+    """A pattern for a call out of its place. It is only quoted in a reply without calls, and else is a fault."""
     ends: Mapping[str, str] = field(default_factory=dict)
     """Tokens that end a turn with calls, each with the token that the template writes in its place."""
 
@@ -101,7 +103,7 @@ class CallForm:
     def _response_template(self) -> Any:
         fields = {str(number): region.as_field() for number, region in enumerate(self.regions)}
         # Of two fields that open at one place the parser takes the longer match, and then the first by name.
-        fields["broken"] = {"open_pattern": self.starts}
+        fields["broken"] = {"open_pattern": f"{self.starts}|{self.stray}"}
         return _parsing().response_templates.load_response_template({"start_anchor": "\0", "fields": fields})
 
 

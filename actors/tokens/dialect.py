@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sandloop.actors.tokens.call_forms import CALL_FORMS, QWEN_JSON
 from sandloop.actors.tokens.call_reader import CallForm, MalformedCallError, ToolCall
 from sandloop.actors.tokens.reasoning import REASONING_STYLES, THINK, Channels, ReasoningStyle
-from sandloop.actors.tokens.tool_calls import fenced_blocks
+from sandloop.actors.tokens.reasoning_reader import ReasoningReader, Split
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,43 +33,27 @@ class Dialect:
         """Tokens that end a turn, each with the token that the template writes in its place."""
         return {**self.reasoning.ends, **self.calls.ends}
 
-    def read(self, text: str, prompt: str = "", *, with_calls: bool = True) -> Parts:
-        """`text` is without its end token. Of the `prompt` the end is enough. Nothing in the reasoning is a call."""
-        reasoning, rest = self._split(text, prompt)
+    def read(self, text: str, prompt: str = "", *, with_calls: bool = True, cut_short: bool = False) -> Parts:
+        """`text` is without its end token, and `cut_short` if it had none. Of the `prompt` the end is enough."""
+        split = self._split(text, prompt, with_calls, cut_short)
         try:
-            calls = tuple(self.calls.read(rest)) if with_calls else ()
+            calls = tuple(self.calls.read(split.answer)) if with_calls else ()
         except MalformedCallError as error:
-            return Parts(reasoning, rest, malformed=str(error))
-        return Parts(reasoning, rest, calls, self.calls.position_in(rest) if calls else None)
+            return Parts(split.reasoning, split.answer, malformed=str(error))
+        if split.unclear:
+            return Parts(split.reasoning, split.answer, malformed=split.unclear)
+        return Parts(split.reasoning, split.answer, calls, self.calls.position_in(split.answer) if calls else None)
 
-    def _split(self, text: str, prompt: str) -> tuple[str, str]:
+    def _split(self, text: str, prompt: str, with_calls: bool, cut_short: bool) -> Split:
         style = self.reasoning
-        if isinstance(style, Channels):
-            return style.split(text)
-        if not style.after(prompt).opens:
-            return style.split(style.opens + text)
-        reasoning, rest = style.split(text)
-        # Some models leave the first mark out. But a command, too, may hold the second, as `grep '</think>'` does.
-        if reasoning and not text.lstrip().startswith(style.opens) and self._is_in_an_action(reasoning, text):
-            return "", text
-        return reasoning, rest
-
-    def _is_in_an_action(self, before: str, whole: str) -> bool:
-        """Whether an action starts in `before`, and ends only after it."""
-        if not self._is_readable(before):
-            return self._is_readable(whole)
-        return not _has_closed_blocks(before) and _has_closed_blocks(whole)
-
-    def _is_readable(self, text: str) -> bool:
-        try:
-            self.calls.read(text)
-        except MalformedCallError:
-            return False
-        return True
-
-
-def _has_closed_blocks(text: str) -> bool:
-    return all(block.closed for block in fenced_blocks(text, unnamed="bash", cut_short=True))
+        marks = THINK.after("") if isinstance(style, Channels) else style.after(prompt)
+        reader = ReasoningReader(marks, self.calls, with_calls, cut_short, knows_the_prompt=bool(prompt))
+        if not isinstance(style, Channels):
+            return reader.split(text)
+        thought, rest = style.split(text)
+        split = reader.split(rest)
+        reasoning = "\n\n".join(filter(None, [thought, split.reasoning]))
+        return Split(reasoning, split.answer, split.unclear or reader.only_thought(thought, rest))
 
 
 def dialect_of(replies: Sequence[str]) -> Dialect:

@@ -70,7 +70,7 @@ class MessageRules:
                 is_first_result = False
                 yield {**message, "tool_call_id": call["id"], "name": call["function"]["name"]}
             elif message["role"] == "tool":
-                yield message if self.takes_lone_results else _from_the_user(message)
+                yield message if self.takes_lone_results else from_the_user(message)
             elif message.get("tool_calls") and self.calls_as != "content":
                 given = message["tool_calls"]
                 calls = [self._call(call, count + number) for number, call in enumerate(given, start=1)]
@@ -108,7 +108,7 @@ def _with_calls_in_the_content(message: Message) -> Message:
     return plain | {"content": "\n".join(filter(None, [message.get("content"), *calls]))} if calls else plain
 
 
-def _from_the_user(result: Message) -> Message:
+def from_the_user(result: Message) -> Message:
     return {"role": "user", "content": f"Result:\n{result['content']}"}
 
 

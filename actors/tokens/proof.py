@@ -5,11 +5,11 @@ A template's name or its tags prove nothing. GLM writes `<tool_call>` as Qwen do
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sandloop.actors.errors import TaskBrokenError
+from sandloop.actors.errors import BadInputError, TaskBrokenError
 from sandloop.actors.records import Message
 from sandloop.actors.tokens.call_forms import CALL_FORMS, QWEN_JSON, QWEN_XML
 from sandloop.actors.tokens.call_reader import ToolCall
@@ -54,6 +54,8 @@ class Findings:
     """The tokens that end a turn."""
     closing: str
     """What stands between a reply's text and its end token."""
+    opens_user: str | None = None
+    """An end token that is also the header of the user's message, as GLM's is."""
     no_calls_because: str | None = None
     example_call: str | None = None
     """For a template that has tool calls and does not describe the tools: a call of NAME, as it writes one."""
@@ -69,11 +71,35 @@ def prove(renderer: Renderer, tokens: Collection[str], declared_ends: Collection
         # Some models declare only the token that ends a document, and would write the user's next message too.
         ends |= {token for token in tokens if between.lstrip().startswith(token)}
     at = first_of(ends, between)
-    without_calls = Findings(dialect, rules, ends, between[:at] if at else "")
+    opens_user = between.strip() if between.strip() in ends else None
+    without_calls = Findings(dialect, rules, ends, between[:at] if at else "", opens_user)
     try:
         return _with_calls(renderer, without_calls, tokens)
     except _NotProvedError as error:
         return replace(without_calls, no_calls_because=str(error))
+
+
+def check_variables(source: str, special_tokens: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
+    """Refuses variables with which the template fails on messages that it takes without them."""
+    if not variables:
+        return
+    plain = Renderer(source, special_tokens)
+    given = Renderer(source, {**special_tokens, **variables})
+    rules = _rules_for_text(plain)
+    for messages, tools in (([_USER], None), ([_USER, _REPLY, _NEXT], None), ([_USER], _TOOLS)):
+        fitted = rules.fit(messages)
+        try:
+            given.render(fitted, tools)
+        except TaskBrokenError as error:
+            if not plain.attempt(fitted, tools):
+                continue
+            alone = {name: Renderer(source, {**special_tokens, name: value}) for name, value in variables.items()}
+            names = [name for name in variables if not alone[name].attempt(fitted, tools)] or list(variables)
+            refused = ", ".join(f"{name} = {variables[name]!r}" for name in names)
+            raise BadInputError(
+                f"rollout.template_variables: the model's chat template refuses {refused}. "
+                f"Change that or leave it out. The template says: {error.__cause__}"
+            ) from None
 
 
 def first_of(tokens: Collection[str], text: str) -> int | None:

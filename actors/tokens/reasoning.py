@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from sandloop.actors.engines.reasoning import Reasoning
+from sandloop.actors.engines.reasoning import THINK_MARKS, Reasoning
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Tags:
 
     def after(self, prompt: str) -> Reasoning:
         """For the reply to a prompt that ends with this text."""
-        return Reasoning("" if prompt.rstrip().endswith(self.opens) else self.opens, self.closes)
+        opens, closes = THINK_MARKS if prompt.rstrip().endswith(THINK_MARKS[0]) else (self.opens, self.closes)
+        return Reasoning(opens, closes, is_open=prompt.rstrip().endswith(opens))
 
     def split(self, text: str) -> tuple[str, str]:
         """The reasoning, and the rest."""
@@ -46,12 +47,14 @@ class Channels:
     call: str
     """A pattern for a header that is part of its call."""
     answer: str
-    """How the header of the answer ends."""
+    """What only the header of the answer has."""
     ends: Mapping[str, str]
     """Tokens that end a turn, each with the token that the template writes in its place."""
+    header_end: str = ""
+    """How that header ends, if more may follow `answer` in it."""
 
     def after(self, prompt: str) -> Reasoning:
-        return Reasoning("", self.answer)
+        return Reasoning("", self.answer, is_open=True, header_end=self.header_end)
 
     def split(self, text: str) -> tuple[str, str]:
         """The reasoning, and the rest. Of the headers only those of calls stay."""
@@ -71,7 +74,7 @@ class Channels:
 
 ReasoningStyle = Tags | Channels
 
-THINK = Tags("<think>", "</think>")
+THINK = Tags(*THINK_MARKS)
 REASONING_STYLES: tuple[ReasoningStyle, ...] = (
     Channels(  # gpt-oss
         sign="<|channel|>",
@@ -79,7 +82,8 @@ REASONING_STYLES: tuple[ReasoningStyle, ...] = (
         header=r"\s*+(?:to=|<\|channel\|>)(?:[^\n]{0,300}?<\|message\|>|[^\n]*+)",
         thought="<|channel|>analysis",
         call="to=",
-        answer="final<|message|>",
+        answer="<|channel|>final",
+        header_end="<|message|>",
         ends={"<|return|>": "<|end|>", "<|call|>": "<|call|>"},
     ),
     Channels(  # Muse

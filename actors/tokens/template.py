@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 from sandloop.actors.engines.protocol import Vocabulary
 from sandloop.actors.engines.scripted import SCRIPT_TEMPLATE
 from sandloop.actors.records import Message
-from sandloop.actors.tokens.message_rules import with_arguments_read
-from sandloop.actors.tokens.proof import first_of, prove
+from sandloop.actors.tokens.message_rules import from_the_user, with_arguments_read
+from sandloop.actors.tokens.proof import check_variables, first_of, prove
 from sandloop.actors.tokens.rendering import Renderer
 from sandloop.actors.tokens.rendering import Tools as Tools
 from sandloop.actors.tokens.tool_calls import ToolCall, written
@@ -31,6 +31,11 @@ def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:
     longest_first = sorted(tokens, key=len, reverse=True)
     choices = "|".join(map(re.escape, longest_first)) or "(?!)"  # Without tokens, it matches nothing.
     return re.compile(f"({choices})")
+
+
+def _is_markup(token: str, source: str) -> bool:
+    """Whether the template writes it, and it is more than a word, spaces or punctuation."""
+    return token in source and bool(re.search(r"\w", token)) and bool(re.search(r"[^\w\s]", token))
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +64,13 @@ class ChatTemplate:
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
         # Some vocabularies add plain words or runs of spaces, which mean nothing to a template.
         markers = [token.content for token in added.values() if token.special or token.content[0] in "<["]
+        markers += [token for token in self._added_ids if _is_markup(token, vocabulary.chat_template)]
         self._markers = _any_of(markers)
         self._special = _any_of([token.content for token in added.values() if token.special])
-        self._shield = f"\ue000{secrets.token_hex(8)}"
+        # Digits pass unchanged through whatever a template does to a text, such as `repr` or `upper`.
+        self._shield = f"0{secrets.randbelow(10**20):020}"
+        self._aliases = {token: f"\ue000{self._shield}:{self._added_ids[token]}\ue000" for token in markers}
+        check_variables(vocabulary.chat_template, vocabulary.special_tokens, variables or {})
         self._stand_in_reply = f"sandloop-stand-in-reply-{secrets.token_hex(8)}"
         self._renderer = Renderer(vocabulary.chat_template, {**vocabulary.special_tokens, **(variables or {})})
         declared_ends = [added[token_id].content for token_id in vocabulary.end_ids if token_id in added]
@@ -113,6 +122,7 @@ class ChatTemplate:
         It is rendered after a stand-in history: templates rewrite earlier turns, and the real ones must stay as they
         were sampled. The cost does not grow with the conversation either.
         """
+        messages, ending = self._in_the_opened_role(messages, ending)
         stand_in = [{"role": "user", "content": "."}, self._stand_in(ending.called)]
         shielded = [self._shielded(message, self._markers) for message in messages]
         text = self._render([*stand_in, *shielded], tools).rpartition(self._stand_in_reply)[2]
@@ -122,6 +132,20 @@ class ChatTemplate:
             text = text.removeprefix(self._found.closing)
         ids = self._encode(text)
         return ids[1:] if ids and self._stands_for(ending.end_id, ids[0]) else ids
+
+    def _in_the_opened_role(self, messages: Sequence[Message], ending: Ending) -> tuple[Sequence[Message], Ending]:
+        """Where a reply ends with the header of the next message, the model has chosen that message's role."""
+        if not (self._found.opens_user and messages) or ending.end_id is None:
+            return messages, ending
+        end = self.decode([ending.end_id])
+        first, *rest = messages
+        if end == self._found.opens_user:
+            results = list(takewhile(lambda message: message["role"] == "tool", messages))
+            opened = [from_the_user(result) for result in results] or [{**first, "role": "user"}]
+            return [*opened, *messages[len(opened) :]], Ending(ending.end_id)
+        if end in self.dialect.calls.ends:
+            return [{**first, "role": "tool"}, *rest], ending
+        return messages, ending
 
     def _stand_in(self, called: Sequence[str]) -> Message:
         rules = self._found.rules
@@ -171,22 +195,23 @@ class ChatTemplate:
         if not isinstance(value, str):
             return value
         # A lone surrogate, which JSON can carry, cannot be encoded.
-        return tokens.sub(
-            lambda token: token[0][0] + self._shield + token[0][1:], value.encode(errors="replace").decode()
-        )
+        return tokens.sub(lambda token: self._shield.join(token[0]), value.encode(errors="replace").decode())
 
     @cached_property
-    def _text_tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_str(json.dumps(json.loads(self.vocabulary.tokenizer_json) | {"added_tokens": []}))
+    def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
+        """A tokenizer that knows the markers only by their aliases, and the true ids of its added tokens."""
+        described = json.loads(self.vocabulary.tokenizer_json)
+        for token in described["added_tokens"]:
+            if token["content"] in self._aliases:
+                token |= {"content": self._aliases[token["content"]], "normalized": False, "single_word": False}
+        tokenizer = Tokenizer.from_str(json.dumps(described | {"truncation": None, "padding": None}))
+        known = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {known[self._aliases.get(token, token)]: true for token, true in self._added_ids.items()}
 
     def _encode(self, text: str) -> list[int]:
+        """Always in one piece, since a token may take in the spaces beside it, and only the start gets a prefix."""
         if self._shield not in text:
             return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
-        ids = []
-        # The split gives text and markers in turn. The text is encoded by a tokenizer that knows no markers.
-        for index, piece in enumerate(self._markers.split(text)):
-            if index % 2:
-                ids.append(self._added_ids[piece])
-            else:
-                ids += self._text_tokenizer.encode(piece.replace(self._shield, ""), add_special_tokens=False).ids
-        return ids
+        tokenizer, true_ids = self._aliased
+        pieces = [self._markers.sub(lambda token: self._aliases[token[0]], one) for one in text.split(self._shield)]
+        return [true_ids.get(one, one) for one in tokenizer.encode("".join(pieces), add_special_tokens=False).ids]

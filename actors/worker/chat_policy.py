@@ -14,8 +14,9 @@ from sandloop.actors.errors import OutOfTokensError, PromptTooLongError, TooLong
 from sandloop.actors.records import Assignment, Message, Segment
 from sandloop.actors.recovery.log import EpisodeLog
 from sandloop.actors.tokens.chat_messages import as_function_tool, for_the_api, read_call
+from sandloop.actors.tokens.dialect import Dialect
 from sandloop.actors.tokens.generate import Options, Reply
-from sandloop.actors.tokens.tool_calls import MalformedCallError, split_reasoning
+from sandloop.actors.tokens.tool_calls import MalformedCallError
 from sandloop.actors.worker.policy import EngineRouter, checked_options, episode_limit
 from sandloop.actors.worker.settings import RolloutSettings
 
@@ -184,8 +185,10 @@ def _read(answer: ChatAnswer, request: Request, estimated_prompt: int) -> Reply:
     received = answer.message
     reasoning = next((received[name] for name in _REASONING_FIELDS if isinstance(received.get(name), str)), "")
     whole_text = received["content"]
+    unclear = None
     if not reasoning:
-        reasoning, whole_text = split_reasoning(whole_text)
+        parts = Dialect().read(whole_text, with_calls=False, cut_short=answer.ending == "cut_off")
+        reasoning, whole_text, unclear = parts.reasoning, parts.text, parts.malformed
         whole_text = whole_text.lstrip() if reasoning else whole_text
     calls = [{name: call[name] for name in ("id", "type", "function")} for call in received.get("tool_calls", ())]
     # The API writes calls after the text, so a stop in the text would take them away.
@@ -197,6 +200,7 @@ def _read(answer: ChatAnswer, request: Request, estimated_prompt: int) -> Reply:
         text=content.partition(stopped_at)[0] if stopped_at else content,
         message=message,
         truncated=answer.ending == "cut_off" and content == whole_text and not stopped_at,
+        malformed=None if calls else unclear,
         reasoning=reasoning,
         stopped_at=stopped_at,
         prompt_tokens=answer.prompt_tokens or estimated_prompt,

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from sandloop.actors.engines.fences import FirstBlock
 from sandloop.actors.engines.protocol import Completion, Request
-from sandloop.actors.engines.reasoning import Reasoning
+from sandloop.actors.engines.reasoning import AnswerFilter, Reasoning
 from sandloop.actors.errors import ActorLostError, EngineLostError, OutOfTokensError, PromptTooLongError, TooLongError
 from sandloop.actors.records import Assignment, Message, Segment
 from sandloop.actors.recovery.log import EpisodeLog
@@ -220,9 +220,12 @@ class Policy:
         ids = completion.token_ids.tolist()
         if completion.truncated or not ids or ids[-1] in self._template.end_ids:
             return False
-        text = _answer_in(self._template.decode(ids), request)
+        text = self._template.decode(ids)
+        answer = AnswerFilter(request.reasoning) if request.reasoning else None
+        if answer:
+            text = answer.answer_in(text)
         at_a_fence = "`" in self._template.decode(ids[-1:]) and not any(stop in text for stop in request.stop)
-        return at_a_fence and not FirstBlock().ends_with(text)
+        return at_a_fence and (bool(answer and answer.in_doubt) or not FirstBlock().ends_with(text))
 
     def _conversation_for(self, messages: Sequence[Message], tools: Tools | None, train: bool) -> Conversation:
         """The one that the messages continue. Where they branch off, or two calls continue one, a new segment."""
@@ -300,9 +303,12 @@ class Policy:
         content = message["content"]
         answer = _answer_in(content, request)
         stopped_at = min((stop for stop in request.stop if stop in answer), key=answer.index, default=None)
-        if stopped_at:
-            content = content.removesuffix(answer) + answer.partition(stopped_at)[0]
-        parts = self._template.dialect.read(content, self._end_of(request.prompt_ids), with_calls=bool(tools))
+        if stopped_at:  # Reasoning may stand between two parts of the answer, so the cut is found from the end.
+            before, found, _ = content.rpartition(answer[answer.index(stopped_at) :])
+            content = before if found else content
+        has_end = any(int(token) in self._template.end_ids for token in completion.token_ids[-1:])
+        prompt = self._end_of(request.prompt_ids)
+        parts = self._template.dialect.read(content, prompt, with_calls=bool(tools), cut_short=not has_end)
         return Reply(
             text=parts.text,
             message=message,

@@ -271,9 +271,10 @@ async def test_a_caller_can_stop_a_reply_where_its_reasoning_ends():
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<", "think>", "</", " ", "a"])), st.booleans())
 def test_the_answer_is_found_wherever_the_tokens_divide_the_reply(pieces, opened):
     text = "".join(pieces) + "."
-    thinks = opened or text.lstrip().startswith("<think>")
-    found = AnswerFilter(Reasoning("" if opened else "<think>", "</think>"))
-    expected = text.partition("</think>")[2].lstrip() if thinks else text
+    found = AnswerFilter(Reasoning("<think>", "</think>", is_open=opened))
+    expected = text.partition("</think>")[2].lstrip() if opened else text
+    while expected.lstrip().startswith("<think>"):
+        expected = expected.partition("</think>")[2].lstrip()
     assert "".join(map(found.answer_in, text)) == expected
 
 
@@ -331,6 +332,15 @@ async def test_gemma_gets_the_system_prompt_from_the_user_and_a_fallback_is_told
     assert ["has no tool calls, so commands are asked for in fenced" in one for one in warnings_of(rig)] == [
         True
     ] * messages
+
+
+@pytest.mark.parametrize(("role", "messages"), [("system", 0), ("assistant", 0), ("user", 1)])
+async def test_a_task_that_asks_for_blocks_itself_gets_no_message_of_a_fallback(bubblewrap, role, messages):
+    task = terminal_task()
+    shown = {"role": role, "content": fenced("ls")}
+    task = dataclasses.replace(task, messages=(*(GO if role == "assistant" else ()), shown, *GO))
+    rig = rig_on(bubblewrap, "smollm2", map(fenced, ["echo 42 > answer", SUBMIT]))
+    assert ((await rig.run(task)).reward, len(warnings_of(rig))) == (1, messages)
 
 
 async def test_a_model_without_tool_calls_is_told_of_an_agents_tools_and_so_is_the_user(caplog):

@@ -24,17 +24,21 @@ def test_any_command_survives_the_json_form(command):
 
 
 @given(mixtures.filter(lambda text: "</parameter>" not in text))
-def test_any_command_survives_the_xml_form(command):
+def test_a_command_survives_the_xml_form_unless_it_opens_another_value(command):
     text = f"<tool_call>\n<function=bash>\n<parameter=command>\n{command}\n</parameter>\n</function>\n</tool_call>"
-    assert parse_tool_calls(text * 2) == [ToolCall("bash", {"command": command})] * 2
+    if "<parameter=p>" in command:  # The very text of a call that lacks a closing tag.
+        with pytest.raises(MalformedCallError, match="no closing tag before <parameter=p>"):
+            parse_tool_calls(text)
+    else:
+        assert parse_tool_calls(text * 2) == [ToolCall("bash", {"command": command})] * 2
 
 
 @given(mixtures)
 def test_any_text_gives_calls_or_the_one_error(text):
     try:
-        assert len(parse_tool_calls(text)) <= text.count("<tool_call>")
+        assert len(parse_tool_calls(text)) <= text.count("</tool_call>")
     except MalformedCallError:
-        assert "<tool_call>" in text
+        assert "tool_call>" in text or "<function=" in text
 
 
 @pytest.mark.parametrize(
