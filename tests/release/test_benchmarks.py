@@ -65,7 +65,7 @@ CASES = {
     "serve": Case("--slots 8 --waves 1 --think 0", "bubblewrap joined", r'"rate_ratio": \d.*\s*"wait_ratio": \d'),
     "slots": Case("4 --episodes 16", "joined", r'"in_use_peak": 4,'),
     "tasks": Case("--tasks 20", "", r"(.*: 20 tasks in .*\n){4}"),
-    "throughput": Case("--tokens 512", "joined", r"step 3: [\d,]+ tokens a second"),
+    "throughput": Case("--tokens 512", "joined", r"step 5, the same lengths: [\d,]+ tokens a second"),
     "vs_trl": Case(
         "--json --target 0 --min-steps 2 --set model.name={tiny_model} --set run.steps=2 --set tasks.limit=2 "
         "--set eval.max_tasks=1 --set grpo.prompts_per_step=1",
