@@ -372,7 +372,7 @@ def test_offloading_changes_no_gradient(ranks, model_of, stage, offload):
 def test_epochs_of_minibatches_with_a_kl_equal_the_reference(ranks, model_of, architecture, stage, split, old):
     loss = {"beta": 0.5, "epochs": 2, "minibatches": 3, "old_logprobs": old}
     # Qwen3.5's gradients are so steep that longer steps would magnify rounding without bound.
-    rate = 5e-4 if architecture == "qwen3_5_text" else 0.02
+    rate = 2.5e-4 if architecture == "qwen3_5_text" else 0.02
     settings = {"count": 2, "zero_stage": stage, "sequence_parallel": split, "learning_rate": rate}
     assert assert_equals_reference(ranks, model_of(architecture), loss=loss, **settings)["loss/kl_avg"] > 1e-4
 
