@@ -158,10 +158,6 @@ class Status(StrEnum):
     CANCELLED = "cancelled"
     FAILED = "failed"
 
-    @property
-    def is_final(self) -> bool:
-        return self not in (Status.QUEUED, Status.RUNNING)
-
 
 class SegmentResult(BaseModel):
     """One unbroken history of tokens. The four lists have the same length."""

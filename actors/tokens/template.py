@@ -57,10 +57,10 @@ class ChatTemplate:
 
     def __init__(self, vocabulary: Vocabulary, variables: Mapping[str, Any] | None = None) -> None:
         self.vocabulary = vocabulary
-        self._tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        added = self._tokenizer.get_added_tokens_decoder()
+        self.tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        added = self.tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
         # Some vocabularies add plain words or runs of spaces, which mean nothing to a template.
         markers = [token.content for token in added.values() if token.special or token.content[0] in "<["]
@@ -93,7 +93,7 @@ class ChatTemplate:
             log.warning("The model's chat template %s, so %s.", why, consequence)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))
+        return str(self.tokenizer.decode(list(token_ids), skip_special_tokens=False))
 
     def opening(self, messages: Sequence[Message], tools: Tools | None) -> list[int]:
         """The prompt for the first reply. Its author may use markers such as `<think>`, but no special token."""
@@ -211,7 +211,7 @@ class ChatTemplate:
     def _encode(self, text: str) -> list[int]:
         """Always in one piece, since a token may take in the spaces beside it, and only the start gets a prefix."""
         if self._shield not in text:
-            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+            return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
         tokenizer, true_ids = self._aliased
         pieces = [self._markers.sub(lambda token: self._aliases[token[0]], one) for one in text.split(self._shield)]
         return [true_ids.get(one, one) for one in tokenizer.encode("".join(pieces), add_special_tokens=False).ids]

@@ -2,11 +2,9 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
 from functools import partial
 
 import aiohttp
-from tokenizers import Tokenizer
 
 from sandloop.actors.engines.partial_completion import PartialCompletion
 from sandloop.actors.engines.protocol import Completion, Request, Vocabulary
@@ -23,12 +21,6 @@ _MAX_MODELS = 8
 _LONGEST_PAUSE = 5.0
 
 
-@dataclass(frozen=True, slots=True)
-class _Model:
-    template: ChatTemplate
-    tokenizer: Tokenizer
-
-
 class ClientServers:
     """Gives an episode the template and the engine of its client. The env worker owns it.
 
@@ -40,8 +32,8 @@ class ClientServers:
         self._patience = spec.server_timeout
         self._emit = emit
         self._latest: dict[str, ClientServer] = {}
-        self._models: dict[str, _Model] = {}
-        self._loading = SingleFlight[_Model]()
+        self._templates: dict[str, ChatTemplate] = {}
+        self._loading = SingleFlight[ChatTemplate]()
         self._session: aiohttp.ClientSession | None = None
         self._failing: set[str] = set()
         self.in_flight = 0
@@ -53,34 +45,35 @@ class ClientServers:
 
     async def for_episode(self, client: str, server: ClientServer) -> tuple[ChatTemplate, EngineRouter]:
         self.note(client, server)
-        model = self._models.get(server.model) or await self._loading.run(server.model, partial(self._load, server))
+        template = self._templates.get(server.model)
+        if template is None:
+            template = await self._loading.run(server.model, partial(self._load, server))
         # The whole episode keeps the salt of its start, so new weights do not make its context be computed again.
-        generate = partial(self._generate, client, self._latest[client].salt, server, model)
-        return model.template, EngineRouter({0: generate}, lambda _number, _why: None)
+        generate = partial(self._generate, client, self._latest[client].salt, server, template)
+        return template, EngineRouter({0: generate}, lambda _number, _why: None)
 
-    async def _load(self, server: ClientServer) -> _Model:
+    async def _load(self, server: ClientServer) -> ChatTemplate:
         vocabulary: Vocabulary = await server.vocabulary
         template = await asyncio.to_thread(ChatTemplate, vocabulary, self._variables)
-        model = _Model(template, await asyncio.to_thread(Tokenizer.from_str, vocabulary.tokenizer_json))
-        if len(self._models) >= _MAX_MODELS:
-            del self._models[next(iter(self._models))]
-        self._models[server.model] = model
-        return model
+        if len(self._templates) >= _MAX_MODELS:
+            del self._templates[next(iter(self._templates))]
+        self._templates[server.model] = template
+        return template
 
     async def _generate(
-        self, client: str, salt: str, server: ClientServer, model: _Model, request: Request
+        self, client: str, salt: str, server: ClientServer, template: ChatTemplate, request: Request
     ) -> Completion:
         """A trainer may be restarting its server, so a request that fails is tried again for a while."""
         if self._session is None:
             self._session = new_session(silence=self._patience)
         api = VllmApi(self._session, server.url, server.key, is_trusted=False)
-        end_ids = model.template.vocabulary.end_ids
+        end_ids = template.vocabulary.end_ids
         deadline = time.monotonic() + self._patience
         pause = 0.25
         self.in_flight += 1
         try:
             while True:
-                reply = PartialCompletion(request, model.tokenizer, end_ids)
+                reply = PartialCompletion(request, template.tokenizer, end_ids)
                 try:
                     completion = await api.complete(
                         server.served_name, request, reply, end_ids, salt, lambda: self._latest[client].version

@@ -155,6 +155,9 @@ class Pools:
         """From then on, the tokens of that client's running episodes carry the server's version."""
         await asyncio.gather(*(pool.tell_weights(client, server) for pool in self))
 
+    def slots_held_by(self, client: str) -> int:
+        return sum(pool.slots.held_by(client) for pool in self)
+
     @property
     def failure(self) -> Exception | None:
         """Why no more episodes can run, if that is so."""

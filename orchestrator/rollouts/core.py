@@ -243,5 +243,5 @@ class RolloutCore:
     def _reviewed_or_cancelled(self, order: Order, episode_id: str, ended: _Ended | None) -> Episode:
         """The review excludes an episode whose timeouts were the machines' fault."""
         if ended is None:
-            return Episode(episode_id, order.task.id, order.group_id, Outcome.CANCELLED, image=order.task.image)
+            return order.cancelled_episode(episode_id)
         return self._starvation[order.task.environment, order.client].review(ended.episode, ended.time)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sandloop.actors.records import ClientServer, Episode, Task
+from sandloop.actors.records import ClientServer, Episode, Outcome, Task
 from sandloop.orchestrator.algorithms.advantages import Advantage
 from sandloop.orchestrator.algorithms.by_token import mean_advantage, turn_advantages
 
@@ -44,6 +44,10 @@ class Order:
     def first_ids(self) -> list[str]:
         """Of the episodes that start at once."""
         return self.episode_ids[: self.pilot or self.samples]
+
+    def cancelled_episode(self, episode_id: str) -> Episode:
+        """Stands for one of its episodes that did not end."""
+        return Episode(episode_id, self.task.id, self.group_id, Outcome.CANCELLED, image=self.task.image)
 
 
 @dataclass(frozen=True, slots=True)

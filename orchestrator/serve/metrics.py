@@ -46,7 +46,7 @@ class ServiceMetrics(Collector):
         for client in self._service.clients:
             if client.owner != self._owner:
                 continue
-            in_use.add_metric([client.name], sum(pool.slots.held_by(client.label) for pool in self._service.pools))
+            in_use.add_metric([client.name], self._service.pools.slots_held_by(client.label))
             unfinished.add_metric([client.name], client.unfinished_episodes)
             version.add_metric([client.name], client.version)
             tokens.add_metric([client.name], client.sampled_tokens)

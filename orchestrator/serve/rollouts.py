@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from sandloop.actors.errors import DiskError
-from sandloop.actors.records import Episode, Outcome
+from sandloop.actors.records import Episode
 from sandloop.actors.redaction import redact
 from sandloop.orchestrator.cluster.environment_pool import Pools
 from sandloop.orchestrator.cluster.image_fetcher import ImageFetcher
@@ -107,8 +107,7 @@ class Rollouts:
             self._core.cancel([rollout.order])
             return
         order = rollout.order
-        unfinished = partial(Episode, task_id=order.task.id, group_id=order.group_id, outcome=Outcome.CANCELLED)
-        episodes = tuple(rollout.kept.get(one) or unfinished(one) for one in order.episode_ids)
+        episodes = tuple(rollout.kept.get(one) or order.cancelled_episode(one) for one in order.episode_ids)
         self._end(rollout, FinishedGroup(order, episodes))
 
     def state_of(self, rollout: OpenRollout) -> Rollout:

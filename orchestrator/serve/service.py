@@ -123,7 +123,7 @@ class Service:
 
     def _seconds_for(self, client: Client, episodes: int) -> int:
         """About how long so many of its episodes take to end, but not so long that its lease would."""
-        held = sum(pool.slots.held_by(client.label) for pool in self.pools)
+        held = self.pools.slots_held_by(client.label)
         seconds = self.rollouts.mean_seconds * episodes / max(held, 1)
         return max(1, math.ceil(min(seconds, MAX_WAIT, client.lease / 2)))
 
