@@ -46,6 +46,8 @@ class Need(StrEnum):
     """A port on the sandbox's own loopback at which the worker answers."""
     SEPARATE_GRADER = "separate_grader"
     """The agent can neither see the grader's folders nor change the system's programs."""
+    DIGEST = "digest"
+    """The sandbox takes the digest of its files itself, so that no script has to."""
     UNSUPPORTED = "unsupported"
     """No backend provides it. `Task.unsupported` says what it is."""
 
