@@ -37,6 +37,11 @@ class Admission:
             return float("inf")
         return self._held_when_refused + int(2 ** (waited / _DOUBLING)) - 1
 
+    @property
+    def is_at_ease(self) -> bool:
+        calm_for = self.clock() - max(self._refused_at, self._halved_at)
+        return calm_for >= _FORGET and self.creating < int(self.limit)
+
     def admit(self, beyond_limit: float = 0) -> bool:
         """Counts one more create if there is room. `beyond_limit` of those in flight are exempt from the limit."""
         if self.creating >= int(self.limit) + beyond_limit:

@@ -83,6 +83,11 @@ class Gate:
                 if not turn.done():
                     turn.set_exception(CreateFailedError(f"its image keeps failing while others work: {error}"))
 
+    @property
+    def is_at_ease(self) -> bool:
+        """Whether one more create would go at once, to a service that has not lately been full or overloaded."""
+        return not self._waiting and self.admission.is_at_ease
+
     def has_given_up(self, image: Image) -> bool:
         return self._images.strikes(image) > self._retries
 

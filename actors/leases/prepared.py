@@ -1,28 +1,33 @@
 """The sandbox as an environment sees it: prepared in the background, with a deadline on every call.
 
 `PreparedSandbox` gets a lease from the supplier and runs the environment's set-up. Each of its calls waits for that,
-and then goes to the backend's sandbox through `_Watcher`, which notices a sandbox that has stopped answering.
+and then goes to the backend's sandbox through a `Watcher`, which notices a sandbox that has stopped answering.
 """
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Mapping
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from typing import Self, cast
 
 from sandloop.actors.envs.loading import LoadedEnvironment
 from sandloop.actors.envs.protocol import Baseline, Entry
-from sandloop.actors.errors import DiskLimitError, MemoryLimitError, SandboxLostError, TaskBrokenError
-from sandloop.actors.leases.supplier import Lease, SandboxSupplier
+from sandloop.actors.errors import DiskLimitError, MemoryLimitError, SandboxGoneError, SandboxLostError, TaskBrokenError
+from sandloop.actors.leases.lease import Lease, Spare
+from sandloop.actors.leases.supplier import SandboxSupplier
+from sandloop.actors.leases.watcher import Watcher, abandon
 from sandloop.actors.records import File, Need, Task
 from sandloop.actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader, Listening, Shell
 
-T = TypeVar("T")
-# For the calls that have no timeout of their own.
-_TRANSFER_TIMEOUT = 600.0
-# Longer than a service's usual call, so that most need no probe.
-_FIRST_PROBE = 3.0
-# While its sandbox answers probes, a call may be this many times `sandbox.probe_timeout` late.
-_GRACE_IN_PROBE_TIMEOUTS = 6
+
+class Health(Enum):
+    """What is known of a sandbox, apart from what its calls raise."""
+
+    WELL = auto()
+    SUSPECT = auto()
+    """A probe is slow to answer. It may still be running its commands."""
+    GONE = auto()
+    """The backend knows that it has ended."""
 
 
 class PreparedSandbox:
@@ -39,47 +44,76 @@ class PreparedSandbox:
         task: Task,
         episode_id: str,
         urgent: bool = True,
+        spare: Spare | None = None,
+        on_health: Callable[[], None] = lambda: None,
     ) -> None:
         """An `urgent` create, for an episode that is under way, goes before those of episodes that have not begun.
 
-        Without an `environment` there is no set-up.
+        Without an `environment` there is no set-up. A `spare` is taken in place of a create. `on_health` is called
+        whenever `health` has changed.
         """
+        self.health = Health.WELL
         self.provides = supplier.backend.provides_for(task)
         self._supplier = supplier
         self._environment = environment
         self._task = task
         self._episode_id = episode_id
         self._urgent = urgent
+        self._spare = spare
+        self._on_health = on_health
         self._prepared: asyncio.Future[_WatchedSandbox] = asyncio.get_running_loop().create_future()
         self._lease: Lease | None = None
         self._destroying = False
 
     async def __aenter__(self) -> Self:
-        self._holding = asyncio.create_task(self._prepare_and_hold(), name=f"sandbox of {self._episode_id}")
+        self.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        # After a failed set-up it is already destroying, which a cancellation would cut short.
-        if not self._destroying:
-            self._holding.cancel()
+        self.release()
         await asyncio.wait([self._holding])
-        _mark_error_as_seen(self._prepared)
+
+    def start(self) -> None:
+        """Enters it, for a caller that cannot await."""
+        self._holding = asyncio.create_task(self._prepare_and_hold(), name=f"sandbox of {self._episode_id}")
+
+    def release(self) -> None:
+        """Starts the destroy, which leaving waits for."""
+        # After a failed set-up or a death it is already destroying, which a cancellation would cut short.
+        if not self._destroying:
+            self._destroying = True
+            self._holding.cancel()
+        if self._spare:
+            self._spare.dismiss()  # The task may be cancelled before it has taken this.
 
     async def _prepare_and_hold(self) -> None:
+        spare = self._spare
+        leasing = spare.taken() if spare else self._supplier.lease(self._task, self._episode_id, self._urgent)
         try:
-            async with self._supplier.lease(self._task, self._episode_id, self._urgent) as lease:
+            async with leasing as lease:
                 self._lease = lease
                 try:
-                    sandbox = await self._set_up(lease)
-                    self._prepared.set_result(sandbox)
-                    await asyncio.Event().wait()  # Until `__aexit__` cancels this task.
+                    self._prepared.set_result(await self._set_up(lease))
+                    await lease.gone.wait()  # Or until `release` cancels this task.
+                    self._set_health(Health.GONE)
+                except Exception as error:
+                    self.condemn(error)  # Here, so that nobody waits for the destroy to hear of it.
                 finally:
                     self._destroying = True
         except Exception as error:
-            self._prepared.set_exception(error)
+            self.condemn(error)
+
+    def _suspect(self, is_suspect: bool) -> None:
+        self._set_health(Health.SUSPECT if is_suspect else Health.WELL)
+
+    def _set_health(self, health: Health) -> None:
+        if self.health not in (health, Health.GONE):
+            self.health = health
+            self._on_health()
 
     async def _set_up(self, lease: Lease) -> "_WatchedSandbox":
-        sandbox = _WatchedSandbox(lease, self.provides, self._supplier.settings.probe_timeout)
+        watcher = Watcher(lease, self._supplier.settings.probe_timeout, self._suspect)
+        sandbox = _WatchedSandbox(lease, self.provides, watcher)
         try:
             if self._environment:
                 await self._environment.set_up(self._task, sandbox)
@@ -89,8 +123,10 @@ class PreparedSandbox:
         return sandbox
 
     async def _when_prepared(self) -> "_WatchedSandbox":
-        # Shielded, since other calls wait for the same future when this one is cancelled.
-        return await asyncio.shield(self._prepared)
+        await self.ready()
+        if self.health is Health.GONE:
+            raise SandboxGoneError()
+        return self._prepared.result()
 
     @property
     def image_folder(self) -> str | None:
@@ -102,7 +138,9 @@ class PreparedSandbox:
         return self._lease is not None and self._lease.usage.is_busy
 
     async def ready(self) -> None:
-        await self._when_prepared()
+        """It is quiet about a death since the set-up, which must not spare an episode that needs no further call."""
+        # Shielded, since other calls wait for the same future when this one is cancelled.
+        await asyncio.shield(self._prepared)
 
     async def run(
         self, command: str, *, timeout: float, env: Mapping[str, str] | None = None, max_output: int = MAX_OUTPUT
@@ -134,62 +172,20 @@ class PreparedSandbox:
         if isinstance(entry, Baseline):
             self._prepared.result().record(entry)
 
-    def condemn(self, error: SandboxLostError) -> None:
+    def condemn(self, error: Exception) -> None:
         """Every call raises this error from now on."""
-        self._prepared = asyncio.get_running_loop().create_future()
+        if self._prepared.done():
+            self._prepared = asyncio.get_running_loop().create_future()
         self._prepared.set_exception(error)
-        _mark_error_as_seen(self._prepared)
-
-
-class _Watcher:
-    """Waits for the calls to one sandbox, and counts them in its usage. A frozen sandbox would never end a call."""
-
-    def __init__(self, lease: Lease, probe_timeout: float) -> None:
-        self._lease = lease
-        self._probe_timeout = probe_timeout
-
-    async def watch(self, call: Awaitable[T], timeout: float = _TRANSFER_TIMEOUT) -> T:
-        """Raises `SandboxLostError` if a probe gets no answer, or if the call goes on long past its `timeout`."""
-        with self._lease.usage.call():
-            pending = asyncio.ensure_future(call)
-            try:
-                await self._probe_until_done(pending, timeout)
-                return pending.result()
-            finally:
-                pending.cancel()
-                _mark_error_as_seen(pending)
-
-    async def _probe_until_done(self, pending: asyncio.Future[Any], timeout: float) -> None:
-        loop = asyncio.get_running_loop()
-        give_up_at = loop.time() + timeout + _GRACE_IN_PROBE_TIMEOUTS * self._probe_timeout
-        pause = min(_FIRST_PROBE, self._probe_timeout)
-        while True:
-            await asyncio.wait([pending], timeout=pause)
-            if pending.done():
-                return
-            answered = await self._probe()
-            if pending.done():
-                return
-            if not answered:
-                raise SandboxLostError("a call got no answer, and neither did the probe")
-            if loop.time() > give_up_at:
-                raise SandboxLostError("the sandbox answers probes, but lost a call")
-            pause = min(2 * pause, self._probe_timeout)
-
-    async def _probe(self) -> bool:
-        try:
-            async with asyncio.timeout(self._probe_timeout):
-                await self._lease.sandbox.probe()
-        except TimeoutError:
-            return False
-        self._lease.usage.seen_alive()
-        return True
+        abandon(self._prepared)
+        if isinstance(error, SandboxGoneError):
+            self._set_health(Health.GONE)
 
 
 class _WatchedShell:
     """A backend's `Shell`, with each call watched."""
 
-    def __init__(self, shell: Shell, watcher: _Watcher) -> None:
+    def __init__(self, shell: Shell, watcher: Watcher) -> None:
         self._shell = shell
         self._watcher = watcher
 
@@ -209,8 +205,8 @@ class _WatchedShell:
 class _WatchedSandbox(_WatchedShell):
     """The `EpisodeSandbox` of a sandbox that exists. The set-up gets this one, since it cannot wait for itself."""
 
-    def __init__(self, lease: Lease, provides: frozenset[Need], probe_timeout: float) -> None:
-        super().__init__(lease.sandbox, _Watcher(lease, probe_timeout))
+    def __init__(self, lease: Lease, provides: frozenset[Need], watcher: Watcher) -> None:
+        super().__init__(lease.sandbox, watcher)
         self.provides = provides
         self.image_folder = lease.sandbox.image_folder
         self._sandbox = lease.sandbox
@@ -238,7 +234,7 @@ class _WatchedSandbox(_WatchedShell):
 class _WatchedGrader(_WatchedShell):
     """A backend's `Grader`. Each of its commands also gets the variables of the sandbox's baseline."""
 
-    def __init__(self, grader: Grader, watcher: _Watcher, baseline: Mapping[str, str]) -> None:
+    def __init__(self, grader: Grader, watcher: Watcher, baseline: Mapping[str, str]) -> None:
         super().__init__(grader, watcher)
         self.tests_dir = grader.tests_dir
         self.verifier_dir = grader.verifier_dir
@@ -256,9 +252,3 @@ class _WatchedGrader(_WatchedShell):
         except OSError as error:
             # A lost sandbox is replayed, which shows whether the agent brought this about.
             raise SandboxLostError(f"the grader's files cannot be written: {error}") from error
-
-
-def _mark_error_as_seen(future: asyncio.Future[Any]) -> None:
-    """Otherwise asyncio logs an error that nobody has awaited."""
-    if future.done() and not future.cancelled():
-        future.exception()

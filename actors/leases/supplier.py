@@ -9,7 +9,8 @@ import random
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sandloop.actors.errors import (
@@ -17,6 +18,7 @@ from sandloop.actors.errors import (
     CreateFailedError,
     EpisodeError,
     RunError,
+    SandboxGoneError,
     SandboxLostError,
     ServiceFullError,
     TaskBrokenError,
@@ -27,11 +29,13 @@ from sandloop.actors.leases.admission import Admission
 from sandloop.actors.leases.gate import Gate
 from sandloop.actors.leases.image_limits import why_owners_rule_out
 from sandloop.actors.leases.images import ImageSupply
+from sandloop.actors.leases.lease import Lease, Spare
 from sandloop.actors.leases.sweep import Swept, destroy_all, sweep
 from sandloop.actors.leases.usage import Usage
 from sandloop.actors.records import Emit, Need, Task
 from sandloop.actors.redaction import redact
 from sandloop.actors.sandboxes.catalog import entry_for
+from sandloop.actors.sandboxes.connected import wait_closed
 from sandloop.actors.sandboxes.prices import usd_per_hour
 from sandloop.actors.sandboxes.protocol import Backend, Sandbox, SandboxSpec, Tags
 from sandloop.actors.sandboxes.settings import SandboxSettings
@@ -47,16 +51,8 @@ _TIME_TO_EXPLAIN = 45.0
 # A sandbox's own clock may count whole seconds, and may run a little faster than ours.
 _CLOCK_STEP = 1.0
 _CLOCK_DRIFT = 0.001
-
-
-@dataclass(frozen=True, slots=True)
-class Lease:
-    """A sandbox that the supplier keeps alive for one holder, who makes each call through `usage`."""
-
-    sandbox: Sandbox
-    usage: Usage
-    create_id: str
-    """The value of its `create` tag, which is new for each request to the backend."""
+# Many suspects at once point to a slow service, which a spare for each would slow down further.
+_SANDBOXES_A_SPARE = 32
 
 
 class SandboxSupplier:
@@ -80,11 +76,17 @@ class SandboxSupplier:
         self._owned: dict[str, str | None] = {}
         """The id of each sandbox that has a holder, by its create id. None while the create is in flight."""
         self._keepers: set[asyncio.Task[None]] = set()
+        self._spares: set[Spare] = set()
         self._stray_search = asyncio.create_task(self._keep_destroying_strays()) if backend.outlives_worker else None
 
     @asynccontextmanager
-    async def lease(self, task: Task, episode_id: str, urgent: bool = False) -> AsyncIterator[Lease]:
-        """A new sandbox for the length of the block. An `urgent` create goes to the front of the queue."""
+    async def lease(
+        self, task: Task, episode_id: str, urgent: bool = False, unwanted: asyncio.Event | None = None
+    ) -> AsyncIterator[Lease]:
+        """A new sandbox for the length of the block. An `urgent` create goes to the front of the queue.
+
+        Once `unwanted` is set, no further request is sent for it.
+        """
         # The plan skips such a task, but cannot know what the nodes of a cluster lack.
         unfit = why_owners_rule_out(task, self.backend)
         if unfit and Need.IMAGE in self.backend.provides:
@@ -95,7 +97,7 @@ class SandboxSupplier:
             spec = await until_created.enter_async_context(self.images.holding(image, _spec_for(task)))
             self.creating += 1
             try:
-                lease = await self._create_with_retries(spec, episode_id, urgent)
+                lease = await self._create_with_retries(spec, episode_id, urgent, unwanted)
             finally:
                 self.creating -= 1
             image_hold = until_created.pop_all()
@@ -110,7 +112,19 @@ class SandboxSupplier:
             released.set()
             await asyncio.wait([keeper], timeout=_DESTROY_WAIT)
 
-    async def _create_with_retries(self, wanted: SandboxSpec, episode_id: str, urgent: bool) -> Lease:
+    def spare(self, task: Task, episode_id: str) -> Spare | None:
+        """Starts a create that may turn out not to be needed. None if other creates could be the worse for it."""
+        most = max(1, self._gate.admission.live // _SANDBOXES_A_SPARE)
+        if not self._gate.is_at_ease or sum(not spare.is_taken for spare in self._spares) >= most:
+            return None
+        spare = Spare(partial(self.lease, task, episode_id, True))
+        self._spares.add(spare)
+        spare.task.add_done_callback(lambda _: self._spares.discard(spare))
+        return spare
+
+    async def _create_with_retries(
+        self, wanted: SandboxSpec, episode_id: str, urgent: bool, unwanted: asyncio.Event | None
+    ) -> Lease:
         """A full service is waited for without end. Any other failure spends one of `sandbox.create_retries`."""
         retries = self.settings.create_retries
         back_off = _FIRST_BACK_OFF
@@ -119,6 +133,9 @@ class SandboxSupplier:
             create_id = uuid.uuid4().hex
             spec = replace(wanted, tags={**self._tags, "create": create_id})
             sent_at = await self._gate.enter(urgent, spec.image)
+            if unwanted and unwanted.is_set():
+                self._gate.withdrawn(spec.image)
+                raise CreateFailedError("it is no longer wanted")
             try:
                 sandbox = await self._create_and_tell_gate(spec, sent_at)
                 break
@@ -192,13 +209,15 @@ class SandboxSupplier:
 
     async def _keep_then_destroy(self, lease: Lease, released: asyncio.Event, image_hold: AsyncExitStack) -> None:
         """Renews the sandbox until its holder releases it, or until it reaches its lifetime."""
-        renewing = asyncio.create_task(self._keep_renewed(lease.sandbox))
+        renewing = asyncio.create_task(self._keep_renewed(lease))
+        listening = asyncio.create_task(_notice_closing(lease))
         try:
             await asyncio.wait_for(released.wait(), self._lifetime)
         except TimeoutError:
             lease.usage.expired = True
         finally:
             renewing.cancel()
+            listening.cancel()
         if lease.usage.expired:
             self.emit("lifetime_reached", sandbox_id=lease.sandbox.id)
         try:
@@ -208,8 +227,9 @@ class SandboxSupplier:
             self._gate.destroyed()
             await image_hold.aclose()
 
-    async def _keep_renewed(self, sandbox: Sandbox) -> None:
+    async def _keep_renewed(self, lease: Lease) -> None:
         """Renewing at a quarter of the lease, and retrying often, leaves room for an outage of two thirds of it."""
+        sandbox = lease.sandbox
         lease_seconds = self.settings.lease
         failing = False
         while True:
@@ -222,7 +242,9 @@ class SandboxSupplier:
             except (EpisodeError, OSError) as error:
                 if not failing:
                     self.emit("renew_failed", sandbox_id=sandbox.id, error=_describe(error))
-                # Quick retries are no use to a sandbox that is lost. The episode's next call finds that out.
+                if isinstance(error, SandboxGoneError):
+                    _note_gone(lease)
+                # Quick retries are no use to a sandbox that is lost.
                 failing = not isinstance(error, SandboxLostError)
 
     async def _destroy(self, lease: Lease) -> None:
@@ -274,6 +296,10 @@ class SandboxSupplier:
 
     async def close(self) -> bool:
         """For after the last episode. False if the service could not be asked for what is left."""
+        spares = [spare.task for spare in self._spares]
+        for task in spares:
+            task.cancel()
+        await asyncio.gather(*spares, return_exceptions=True)
         if self._keepers:
             await asyncio.wait(self._keepers, timeout=_DESTROY_WAIT)
         try:
@@ -287,6 +313,24 @@ class SandboxSupplier:
             await self.images.close()
             await self.backend.close()
         return True
+
+
+async def _notice_closing(lease: Lease) -> None:
+    await wait_closed(lease.sandbox)
+    lease.usage.seen_alive()  # Until this very moment.
+    # Its own limit may have ended it, which is no death, and which the holder's next call is to report.
+    with suppress(EpisodeError, OSError):
+        try:
+            await lease.sandbox.probe()
+        except SandboxGoneError:
+            _note_gone(lease)
+
+
+def _note_gone(lease: Lease) -> None:
+    """The end of a lifetime is left for the holder's next call, which tells it from a death."""
+    lease.usage.seen_gone()
+    if not lease.usage.is_old:
+        lease.gone.set()
 
 
 def _now() -> float:

@@ -25,8 +25,17 @@ class Usage:
     def is_busy(self) -> bool:
         return self._calls > 0
 
+    @property
+    def is_old(self) -> bool:
+        return self._clock() >= self._old_at
+
     def seen_alive(self) -> None:
         self._seen = self._clock()
+
+    def seen_gone(self) -> None:
+        """Its death is as likely early as late in the time since it was last seen alive."""
+        if self._died is None:
+            self._died = (self._seen + self._clock()) / 2
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -38,10 +47,9 @@ class Usage:
             yield
             self.seen_alive()
         except SandboxLostError as error:
-            if isinstance(error, SandboxGoneError) and self._died is None:
-                # Only a call shows a death, which is as likely early as late in the time since the last answer.
-                self._died = (self._seen + self._clock()) / 2
-            if self._clock() >= self._old_at:
+            if isinstance(error, SandboxGoneError):
+                self.seen_gone()
+            if self.is_old:
                 self.expired = True
                 raise SandboxExpiredError() from error
             raise

@@ -3,6 +3,10 @@
 Its history is replayed in a fresh sandbox. The episode goes on only if every command gives what it gave before, and
 the files come out the same. What lies outside the digest's folders, and what processes hold, is replayed unchecked.
 
+The new sandbox is asked for as soon as a death is suspected, but nothing runs in it while the old one may be alive. If
+the old one is known to be gone between calls, the replay does not wait for the next call. That call still decides what
+counts as a death, and whether the episode goes on.
+
 An episode that goes on from its log gets the logged results at once. Its sandbox is then behind, and catches up by the
 same replay: after the last logged call, and before any call that the log cannot answer.
 """
@@ -12,15 +16,17 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self, TypeVar
 
 from sandloop.actors.envs import protocol
 from sandloop.actors.envs.loading import LoadedEnvironment
-from sandloop.actors.errors import EpisodeError, SandboxExpiredError, SandboxLostError
-from sandloop.actors.leases.prepared import PreparedSandbox
+from sandloop.actors.errors import EpisodeError, SandboxExpiredError, SandboxGoneError, SandboxLostError
+from sandloop.actors.leases.lease import Spare
+from sandloop.actors.leases.prepared import Health, PreparedSandbox
 from sandloop.actors.leases.supplier import SandboxSupplier
+from sandloop.actors.leases.watcher import abandon
 from sandloop.actors.records import File, GraderLog, Need, Task, Turn
 from sandloop.actors.recovery import replay
 from sandloop.actors.recovery.entries import Executed, Uploaded, hash_of_command, hash_of_files
@@ -38,6 +44,14 @@ _NOT_RECOVERED = "the sandbox died, and could not be recovered"
 
 class _MismatchError(Exception):
     """A replay came out differently, so the new sandbox is not what the old one was."""
+
+
+@dataclass(frozen=True)
+class _Successor:
+    """A new sandbox, and the task that replays the episode's history in it."""
+
+    sandbox: PreparedSandbox
+    replaying: asyncio.Task[None]
 
 
 def _in_calls(entries: list[HistoryItem]) -> Iterator[HistoryItem | list[Ran]]:
@@ -73,9 +87,15 @@ class RecoveringSandbox:
         recoveries: int,
         log: EpisodeLog,
     ) -> None:
-        self._new_sandbox = partial(PreparedSandbox, supplier, environment, task, episode_id)
+        self._new_sandbox = partial(PreparedSandbox, supplier, environment, task, episode_id, on_health=self._plan)
+        self._new_spare = partial(supplier.spare, task, episode_id)
         self._report = partial(supplier.emit, episode_id=episode_id, task_id=task.id)
         self._current = self._new_sandbox(urgent=log.counts.restarts > 0 or log.is_replaying)
+        self._sandboxes = [self._current]
+        self._spare: Spare | None = None
+        self._successor: _Successor | None = None
+        self._is_recovering = False
+        """From a call's first loss of a sandbox to that call's end."""
         self._recoveries = recoveries
         self._log = log
         self._counts = log.counts
@@ -99,7 +119,8 @@ class RecoveringSandbox:
         """Of the files before those calls."""
         self._catching_up = asyncio.Lock()
         self._background = _BackgroundStarts()
-        self._dead: PreparedSandbox | None = None
+        self._dead: set[PreparedSandbox] = set()
+        """Those whose loss has been counted, or is not to be."""
         self._in_flight = 0
         self._grader: _RecoveringGrader | None = None
 
@@ -126,9 +147,19 @@ class RecoveringSandbox:
     async def __aexit__(self, *_: object) -> None:
         # A task that the rollout left behind may still call. It gets no new sandbox, and none of the next try's log.
         self._history = None
-        self._dead = self._current
         self._log = EpisodeLog()
-        await self._current.__aexit__()
+        await self._destroy_all()
+
+    async def _destroy_all(self) -> None:
+        self._dead.update(self._sandboxes)
+        self._dismiss_spare()
+        if self._successor:
+            abandon(self._successor.replaying)
+            self._successor = None
+        for sandbox in self._sandboxes:
+            sandbox.release()
+        for sandbox in self._sandboxes:
+            await sandbox.__aexit__()
 
     def record(self, entry: protocol.Entry) -> None:
         """A `Baseline` never comes here: it is from the set-up, which runs on the `PreparedSandbox` itself."""
@@ -218,7 +249,9 @@ class RecoveringSandbox:
                 behind = self._behind
                 self._behind = []
                 try:
-                    await self._replay(behind, self._log.now(), self._digest_behind)
+                    asked_at = self._log.now()
+                    await self._replay(self._current, behind, self._digest_behind)
+                    await self._background.settle(asked_at)
                 except SandboxLostError:
                     raise
                 except (_MismatchError, EpisodeError, OSError) as error:
@@ -290,16 +323,19 @@ class RecoveringSandbox:
         try:
             while True:
                 began = self._log.now()
+                sandbox = self._current
                 try:
                     return await self._call_once(call, timed, needs_files)
                 except SandboxLostError as death:
-                    self._note_death(death)
+                    self._note_death(sandbox, death)
                     expired = isinstance(death, SandboxExpiredError)
                     hopeless = is_retry if expired else has_died
-                    if hopeless or self._in_flight > 1 or not await self._recover(began, expired):
+                    # With a successor under way, the sandbox was gone before the call, which is not to blame.
+                    if self._successor is None:
+                        is_retry = True
+                        has_died = not expired
+                    if hopeless or self._in_flight > 1 or not await self._recover(began, death):
                         raise
-                    is_retry = True
-                    has_died = not expired
         except asyncio.CancelledError:
             self._stop_keeping_calls()  # The command may have run, or run on.
             if is_behind:
@@ -311,6 +347,9 @@ class RecoveringSandbox:
             raise
         finally:
             self._in_flight -= 1
+            if not self._in_flight:
+                self._is_recovering = False
+                self._plan()
 
     async def _call_once(self, call: Callable[[PreparedSandbox], Awaitable[T]], timed: bool, needs_files: bool) -> T:
         asked = time.monotonic()
@@ -328,75 +367,122 @@ class RecoveringSandbox:
             self._counts.call_seconds.append(time.monotonic() - ready)
         return result
 
-    def _note_death(self, death: SandboxLostError) -> None:
+    def _note_death(self, sandbox: PreparedSandbox, death: SandboxLostError) -> None:
         """Once for each sandbox, however many calls met its death. The end of a lifetime is no death."""
-        if self._dead is not self._current and not isinstance(death, SandboxExpiredError):
-            self._dead = self._current
+        if sandbox not in self._dead and not isinstance(death, SandboxExpiredError):
+            self._dead.add(sandbox)
             self._counts.deaths += 1
             self._report("sandbox_died", error=str(death))
 
-    async def _recover(self, cut_short_at: float, expired: bool) -> bool:
+    @property
+    def _can_recover(self) -> bool:
+        return self._history is not None and self._counts.replays < self._recoveries
+
+    def _plan(self) -> None:
+        """Starts what a recovery would need, as far as the present sandbox's health gives cause."""
+        if self._is_recovering or self._successor:
+            return
+        health = self._current.health
+        if health is Health.WELL or not self._can_recover or self._current in self._dead:
+            self._dismiss_spare()
+        elif health is Health.SUSPECT and not self._spare:
+            self._spare = self._new_spare()
+            self._report("sandbox_suspected", spare=self._spare is not None)
+        # A call that is under way, or that the log answers, may still add to the history.
+        elif health is Health.GONE and not self._in_flight and not self._log.has_calls:
+            self._successor = self._start_successor()
+
+    def _dismiss_spare(self) -> None:
+        if self._spare:
+            self._spare.dismiss()
+            self._spare = None
+
+    def _start_successor(self, maybe_alive: PreparedSandbox | None = None) -> _Successor:
+        """A lost sandbox that is `maybe_alive` is destroyed before the replay, so that no command runs in both."""
+        sandbox = self._new_sandbox(urgent=True, spare=self._spare)
+        self._spare = None
+        self._sandboxes.append(sandbox)
+        sandbox.start()
+        self._behind = []
+        self._background = _BackgroundStarts()
+        history = list(self._history or ())
+
+        async def replay_history() -> None:
+            if maybe_alive:
+                await maybe_alive.__aexit__()
+            await self._replay(sandbox, history)
+
+        return _Successor(sandbox, asyncio.create_task(replay_history()))
+
+    async def _recover(self, cut_short_at: float, death: SandboxLostError) -> bool:
+        self._is_recovering = True
+        expired = isinstance(death, SandboxExpiredError)
         if expired and self._history is not None:
             self._counts.replays -= 1  # The allowance is for deaths.
-        while self._history is not None and self._counts.replays < self._recoveries:
+        lost = self._current
+        lost.condemn(death)  # Whatever cuts this recovery short, no call goes to it again.
+        while self._can_recover:
             self._counts.replays += 1
-            self._behind = []
-            self._background = _BackgroundStarts()
             began = time.monotonic()
-            dead = self._current
-            self._current = self._new_sandbox(urgent=True)
-            await self._current.__aenter__()
-            await dead.__aexit__()
+            lost.release()
+            if self._successor is None:
+                self._successor = self._start_successor(None if isinstance(death, SandboxGoneError) else lost)
+            successor = self._successor
             try:
-                await self._replay(self._history, cut_short_at)
+                await successor.replaying
+                await self._background.settle(cut_short_at)
             except SandboxExpiredError:
                 self._report("replay_failed", error="its commands take longer than sandbox.lifetime")
                 break
-            except SandboxLostError as death:
-                self._note_death(death)
+            except SandboxLostError as next_death:
+                lost = successor.sandbox
+                death = next_death
+                self._note_death(lost, death)
                 continue
             except (_MismatchError, EpisodeError, OSError) as error:
                 self._report("replay_failed", error=str(error))
                 break
+            finally:
+                self._successor = None
+            self._current = successor.sandbox
             self._counts.recoveries += 1
-            self._report("episode_recovered", calls=len(self._history), seconds=time.monotonic() - began)
+            self._report("episode_recovered", calls=len(self._history or ()), seconds=time.monotonic() - began)
             return True
         self._stop_keeping_calls()
         # Even an environment that catches the loss must not go on in a sandbox that is not what it was.
-        await self._current.__aexit__()
+        await self._destroy_all()
         self._current.condemn(SandboxExpiredError() if expired else SandboxLostError(_NOT_RECOVERED))
-        self._dead = self._current
         return False
 
-    async def _replay(self, entries: list[HistoryItem], cut_short_at: float, digest: str | None = None) -> None:
+    async def _replay(self, sandbox: PreparedSandbox, entries: list[HistoryItem], digest: str | None = None) -> None:
         """Raises `_MismatchError` unless the new sandbox ends up as the old one was. `digest` is its present one."""
         background = self._background
         expected = self._digest
         first = digest is None
-        await self._current.ready()
+        await sandbox.ready()
+        self.image_folder = sandbox.image_folder
         for call in _in_calls(entries):
             if isinstance(call, list):
                 await background.settle(call[-1].began)
-                digest = await self._replay_batch(call, first)
+                digest = await self._replay_batch(sandbox, call, first)
                 first = False
             elif isinstance(call, Ran):
                 await background.settle(call.began)
-                result, digest = await self._run_with_digest(self._current, call.command, first)
+                result, digest = await self._run_with_digest(sandbox, call.command, first)
                 _compare([call], [result])
                 if replay.starts_something(call.command):
                     background.note(call)
                 first = False
             else:
-                await self._current.upload(call)
+                await sandbox.upload(call)
         if digest != expected:
             raise _MismatchError("the files came out differently")
-        await background.settle(cut_short_at)
 
-    async def _replay_batch(self, batch: list[Ran], first: bool) -> str | None:
+    async def _replay_batch(self, sandbox: PreparedSandbox, batch: list[Ran], first: bool) -> str | None:
         """Returns the digest after it."""
         allowed = sum(min(3 * (ran.ended - ran.began) + 1, ran.command.timeout) for ran in batch)
         script = self._scripts.batch([ran.command for ran in batch], first)
-        output = await self._current.run(script, timeout=_DIGEST_TIMEOUT + allowed, max_output=4 * _MAX_BATCH_OUTPUT)
+        output = await sandbox.run(script, timeout=_DIGEST_TIMEOUT + allowed, max_output=4 * _MAX_BATCH_OUTPUT)
         result, digest = self._scripts.split(output)
         _compare(batch, self._scripts.results_of(result))
         return digest

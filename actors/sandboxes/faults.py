@@ -9,6 +9,7 @@ from typing import cast
 
 from sandloop.actors.errors import EpisodeError, SandboxGoneError, ServiceFullError
 from sandloop.actors.records import File, Need, Task
+from sandloop.actors.sandboxes.connected import wait_closed
 from sandloop.actors.sandboxes.protocol import (
     MAX_DOWNLOAD,
     MAX_OUTPUT,
@@ -82,6 +83,9 @@ class _FaultySandbox(_SlowShell):
 
     async def probe(self) -> None:
         await self._sandbox.probe()
+
+    async def wait_closed(self) -> None:
+        await wait_closed(self._sandbox)
 
     async def renew(self) -> None:
         await self._sandbox.renew()
