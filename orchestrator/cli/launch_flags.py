@@ -32,8 +32,12 @@ class LoadFlag(NamedTuple):
 
 
 LOAD_FLAGS = (
-    LoadFlag("--episodes", "N", None, "how many to run (default: four times pool.size, or no limit with --duration)"),
+    LoadFlag(
+        "--episodes", "N", None, "how many to run (default: 4 x pool.size, or no limit with --duration or --waves)"
+    ),
     LoadFlag("--duration", "S", None, "stop after this long, such as 90 or 20m"),
+    LoadFlag("--waves", "N", None, "stop in the middle of this wave, which is pool.size episodes"),
+    LoadFlag("--ramp", "S", "0", "start the slots one by one over this long, such as an episode's length"),
     LoadFlag("--turns", "N", "4", "commands in an episode"),
     LoadFlag("--think", "S", "0", "how long the scripted model takes for a reply"),
     LoadFlag("--max-create-p95", "S", "30", "the slowest p95 of creates that passes, not counting the first wave"),

@@ -22,10 +22,26 @@ class Load(Settings):
 
     episodes: int | None = Field(ge=1)
     duration: Duration | None
+    waves: int | None = Field(None, ge=2)
+    ramp: Delay = 0
     turns: int = Field(ge=1, le=10_000)
     think: Delay
     max_create_p95: Delay
     max_failure_rate: float = Field(ge=0, le=1)
+
+    def endings_wanted(self, slots: int) -> float:
+        """With `waves`, the test ends with its window, in the middle of the last wave."""
+        return (self.waves - 1) * slots + slots // 2 + 1 if self.waves else float("inf")
+
+
+@dataclass(frozen=True)
+class Window:
+    """The episodes that ended in a stretch of the test in which every slot was in use."""
+
+    waves: int
+    episodes: int
+    seconds: float
+    graded_per_s: float
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,8 @@ class LoadTestResult:
     episodes: int
     graded: int
     episodes_per_s: float
+    """Over the whole test, with its ramp and its drain."""
+    window: Window | None
     wrong_rewards: int
     recovered: int
     restarted: int
@@ -98,8 +116,30 @@ def _percentiles(name: str, values: Sequence[float]) -> dict[str, float | None]:
     return {f"{name}_p{rank}": float(np.percentile(values, rank)) if values else None for rank in (50, 95, 99)}
 
 
+def count_window(load: Load, endings: Sequence[Ending], slots: int) -> Window | None:
+    """From the middle of the first wave of endings, for as many whole waves as the pool stayed full. None if for none.
+
+    A wave is as many endings as there are slots. Slots that start together end in bursts, so the rate in a window of
+    fixed length would depend on where its edges fall. These edges fall at the same point of a wave.
+    """
+    if not endings:
+        return None
+    in_order = sorted(endings, key=lambda one: one.ended)
+    full_from = min(one.began for one in endings) + load.ramp
+    first = max(slots // 2, sum(one.ended < full_from for one in endings))
+    last = len(in_order) - 1
+    if load.episodes:
+        last = min(last, load.episodes - slots)  # The first ending that leaves its slot empty.
+    waves = (last - first) // slots
+    if waves < 1:
+        return None
+    counted = in_order[first + 1 : first + 1 + waves * slots]
+    seconds = counted[-1].ended - in_order[first].ended
+    return Window(waves, len(counted), seconds, sum(not one.excluded_as for one in counted) / seconds)
+
+
 def judge(
-    load: Load, endings: Sequence[Ending], events: Iterable[Event], leaked: int, peak: int, run_dir: str
+    load: Load, endings: Sequence[Ending], events: Iterable[Event], leaked: int, slots: int, peak: int, run_dir: str
 ) -> LoadTestResult:
     """The ramp is the first wave of episodes, which all ask at once. It is left out if anything comes after it."""
     kinds = ("sandbox_created", "create_failed", "service_full", "sandbox_died", "sandbox_destroy_failed")
@@ -128,6 +168,7 @@ def judge(
         episodes=len(endings),
         graded=graded,
         episodes_per_s=graded / span,
+        window=count_window(load, endings, slots),
         wrong_rewards=wrong,
         recovered=sum(one.recovered for one in endings),
         restarted=sum(one.restarted for one in endings),

@@ -1,7 +1,6 @@
 """`sandloop loadtest`: keeps the real pool, workers and backend full of a scripted policy's episodes."""
 
 import asyncio
-import contextlib
 import itertools
 import time
 from dataclasses import asdict
@@ -46,28 +45,38 @@ async def _run(plan: Plan, load: Load) -> LoadTestResult:
             leaked = await list_sandboxes(backend, {"run": folder.run_id})
         events = (event for event in read_lines(path / "events.jsonl") if event["time"] >= began)
         peak = int(pools.by_environment[""].stats()["in_use_peak"])
-        result = judge(load, endings, events, len(leaked), peak, str(path))
+        result = judge(load, endings, events, len(leaked), config.pool.size, peak, str(path))
         folder.journal.emit("loadtest_judged", **asdict(result))
     return result
 
 
 async def _keep_full(pools: "Pools", size: int, load: Load, task: Task, journal: Journal) -> list[Ending]:
-    """At the deadline, running episodes are cancelled and not counted, so nothing is created after it."""
+    """At the deadline or the last wave's middle, running episodes are cancelled and not counted."""
     numbers = iter(range(load.episodes)) if load.episodes else itertools.count()
     endings: list[Ending] = []
+    enough = asyncio.Event()
 
-    async def fill_a_slot() -> None:
+    async def fill_a_slot(delay: float) -> None:
+        await asyncio.sleep(delay)
         for number in numbers:
             began = time.monotonic()
             episode = await pools.run(task, Assignment(str(number), "load", seed=number))
             endings.append(Ending.of(episode, began, time.monotonic()))
             journal.episodes_ended([episode])
+            if len(endings) >= load.endings_wanted(size):
+                enough.set()
+                return
 
-    slots = [asyncio.create_task(fill_a_slot()) for _ in range(size)]
+    count = min(size, load.episodes or size)
+    slots = [asyncio.create_task(fill_a_slot(load.ramp * slot / size)) for slot in range(count)]
+    filling = asyncio.gather(*slots)
+    stopping = asyncio.create_task(enough.wait())
     try:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*slots), load.duration)
+        await asyncio.wait([filling, stopping], timeout=load.duration, return_when=asyncio.FIRST_COMPLETED)
+        if filling.done():
+            filling.result()
     finally:
-        for slot in slots:
-            slot.cancel()
+        for running in (stopping, *slots):
+            running.cancel()
+        await asyncio.gather(filling, *slots, return_exceptions=True)
     return endings

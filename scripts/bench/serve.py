@@ -131,6 +131,8 @@ def measure(config: Path, slots: int, waves: float, without_shares: bool) -> dic
         in_process = counted_rate(local.groups(), slots, waves)
     waits = {}
     with service(config) as url, sandloop.Client(url, name="small", key="") as small:
+        seconds_for_a_batch(small, 1)  # Otherwise only the wait alone would include the workers' warming up.
+        waits["alone_s"] = seconds_for_a_batch(small, few)
         with sandloop.Client(url, name="large", key="") as large:
             groups = large.groups(at_once=ahead)
             over_http = counted_rate(groups, slots, waves)
@@ -138,7 +140,6 @@ def measure(config: Path, slots: int, waves: float, without_shares: bool) -> dic
                 waits["beside_the_large_one_s"] = seconds_for_a_batch(small, few)
                 if without_shares:
                     waits["as_part_of_the_large_one_s"] = seconds_for_a_batch(large, few)
-        waits["alone_s"] = seconds_for_a_batch(small, few)
     return {
         "in_process": in_process,
         "over_http": over_http,

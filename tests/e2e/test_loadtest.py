@@ -1,9 +1,10 @@
+import random
 import re
 
 import pytest
 
 from sandloop.actors.records import Episode, Outcome, Turn
-from sandloop.orchestrator.ops.load_verdict import Ending, Load, judge
+from sandloop.orchestrator.ops.load_verdict import Ending, Load, count_window, judge
 from sandloop.orchestrator.telemetry.bottleneck import limiting_stage
 from tests.support.runs import Run
 
@@ -40,11 +41,48 @@ def test_the_verdict_leaves_out_the_ramp_and_catches_wrong_rewards_in_both_direc
     ]
     events.append({"event": "create_failed", "episode_id": "0"})
     first_wave = [ending("done", 1, 0), ending("done", None, 0)]
-    verdict = judge(load, [*first_wave, ending("done", 1, 10), ending("wrong", 0, 10)], events, 0, 2, "")
+    verdict = judge(load, [*first_wave, ending("done", 1, 10), ending("wrong", 0, 10)], events, 0, 2, 2, "")
     assert (verdict.passed, verdict.create_p95, verdict.failure_rate, verdict.episodes_per_s) == (True, 5, 0, 3 / 20)
-    verdict = judge(load, [*first_wave, ending("done", 0, 10), ending("wrong", 1, 10)], events, 1, 2, "")
+    verdict = judge(load, [*first_wave, ending("done", 0, 10), ending("wrong", 1, 10)], events, 1, 2, 2, "")
     assert verdict.reasons == ["2 rewards were wrong", "1 sandboxes leaked"]
-    assert len(judge(load, first_wave, events, 0, 2, "").reasons) == 2
+    assert len(judge(load, first_wave, events, 0, 2, 2, "").reasons) == 2
+
+
+def simulated(slots, length, excluded=lambda: False, **flags):
+    """The window of a pool whose slots each run one episode after another, each of `length()` seconds."""
+    unused = {"episodes": None, "duration": None, "turns": 1, "think": 0, "max_create_p95": 1, "max_failure_rate": 0}
+    load = Load(**unused | flags)
+    endings = []
+    for slot in range(slots):
+        now = load.ramp * slot / slots
+        for _ in range(30):
+            began, now = now, now + length()
+            endings.append(Ending(began, now, "sandbox_lost" if excluded() else None, False, False, False, ()))
+    if load.episodes:
+        endings = sorted(endings, key=lambda one: one.began)[: load.episodes]
+    endings = sorted((one for one in endings if one.ended <= (load.duration or 1e9)), key=lambda one: one.ended)
+    return count_window(load, endings[: int(min(load.endings_wanted(slots), 1e9))], slots)
+
+
+@pytest.mark.parametrize("ramp", [0, 3, 17, 40, 55, 130])
+@pytest.mark.parametrize("end", [{"waves": 5}, {"episodes": 650}, *({"duration": at} for at in (239, 241, 260))])
+def test_the_window_gives_the_true_rate_whatever_the_phase_of_the_waves(ramp, end):
+    assert simulated(100, lambda: 40, ramp=ramp, **end).graded_per_s == pytest.approx(100 / 40)
+
+
+@pytest.mark.parametrize(("waves", "ramp"), [(3, 40), (4, 45), (4, 20)])
+def test_the_window_shows_what_delays_and_exclusions_cost(waves, ramp):
+    rng = random.Random(0)
+    delayed = simulated(4000, lambda: 45 + 9 * (rng.random() < 0.15), waves=waves, ramp=ramp)
+    assert delayed.graded_per_s == pytest.approx(4000 / (45 + 9 * 0.15), rel=0.004)
+    assert (delayed.waves, delayed.episodes) == (waves - 1, 4000 * (waves - 1))
+    thinned = simulated(4000, lambda: 45, lambda: rng.random() < 0.15, waves=waves, ramp=ramp)
+    assert thinned.graded_per_s == pytest.approx(0.85 * 4000 / 45, rel=0.015)
+
+
+def test_a_pool_that_was_not_full_for_a_whole_wave_has_no_window():
+    assert simulated(100, lambda: 40, episodes=249) is None and simulated(100, lambda: 40, duration=30) is None
+    assert simulated(100, lambda: 40, episodes=250).episodes == 100
 
 
 def test_the_limiting_stage_is_the_learner_unless_that_waits():

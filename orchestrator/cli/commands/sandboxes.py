@@ -75,7 +75,7 @@ def loadtest(arguments: Namespace, overrides: Overrides) -> Result:
 
     config = load_config(arguments.config, {"run.name": "loadtest"} | overrides).part(arguments.environment)
     flags = dict(vars(arguments))
-    if not (arguments.episodes or arguments.duration):
+    if not (arguments.episodes or arguments.duration or arguments.waves):
         flags["episodes"] = 4 * config.pool.size
     found = run_load(config, load_from_flags(flags))
     fields = asdict(found)
@@ -84,6 +84,12 @@ def loadtest(arguments: Namespace, overrides: Overrides) -> Result:
         f"{found.recovered} recovered, {found.restarted} restarted, {found.excluded} excluded, "
         f"{found.wrong_rewards} wrong rewards, {found.leaked} leaked.",
     ]
+    if found.window:
+        window = found.window
+        lines.append(
+            f"With every slot in use, {window.graded_per_s:.2f} were graded a second, "
+            f"counted over {window.episodes} episodes in {window.seconds:.1f} s."
+        )
     for call in ("create", "exec"):
         percentiles = [f"p{rank} {two_places(fields[f'{call}_p{rank}'])} s" for rank in (50, 95, 99)]
         lines.append(f"{call:<7}" + "  ".join(percentiles))
