@@ -43,9 +43,10 @@ CASES = {
     "journal": Case("--events 2000 --steps 2 --episodes 8 --tokens 4096", "", r"report, with 2 steps .* a page of"),
     "learner": Case("runs/mine --episodes 4", "", r"share_prefixes=False: \d+ tokens.*\n[\d.]+ times"),
     "load": Case(
-        f"capacity --size 0.0027 --sample-every 0.5 {QUICK}",
+        "no-faults found-by-a-call fixed-admission --size 0.0027 --set sandbox.faults.mean_life=100 "
+        f"--sample-every 0.1 {QUICK}",
         "bubblewrap joined",
-        r'"fixed admission": \{\s+"episodes": 4,',
+        r'(?s)"waves": 3,.*"of_no_faults": \d.*"fixed-admission": \{\s+"episodes": 4,',
     ),
     "long_episode": Case("--tokens 256 --words 1000", "", r"25\d tokens.*\nPeak [\d.]+ GB"),
     "loop": Case(
