@@ -9,8 +9,10 @@ __sandloop_exit_trap=
 __sandloop_trap_is_due=
 __sandloop_ended=
 __sandloop_job=
+# The variables with which each new bash starts, and which the agent may have unset.
+__sandloop_given=
 
-# It runs in a subshell, so it may unset whatever must not carry over.
+# It is the last thing that its shell does, so it may unset whatever must not carry over.
 __sandloop_print() {
   # The folder may have been renamed.
   [[ ${PWD-} -ef . ]] || builtin cd -P .
@@ -24,7 +26,8 @@ __sandloop_print() {
     builtin ulimit "-S$__sandloop_name"
   done
   builtin trap -p HUP INT QUIT TERM USR1 USR2 ALRM PIPE
-  builtin printf '__sandloop_exit_trap=%q __sandloop_job=%q\nset --' "$__sandloop_exit_trap" "${!:-$__sandloop_job}"
+  builtin printf '__sandloop_exit_trap=%q __sandloop_job=%q ' "$__sandloop_exit_trap" "${!:-$__sandloop_job}"
+  builtin printf '__sandloop_given=%q\nset --' "$__sandloop_given"
   (($#)) && builtin printf ' %q' "$@"
   builtin printf '\nshopt -s extglob\n'
   # With these as they were, the agent can always submit, and undo the rest.
@@ -37,12 +40,12 @@ __sandloop_print() {
   for __sandloop_name in allexport errtrace functrace noclobber noglob physical pipefail; do
     [[ -o $__sandloop_name ]] && __sandloop_options+="; builtin set -o $__sandloop_name"
   done
-  builtin set -- "$__sandloop_options"
+  builtin set -- "$__sandloop_options" "$__sandloop_given"
 
   builtin unset -v "${!__sandloop@}" BASH_{ALIASES,ARGV0,CMDS,COMMAND,EXECUTION_STRING,MONOSECONDS,SUBSHELL,XTRACEFD}
   builtin unset -v BASHPID DIRSTACK EPOCH{REALTIME,SECONDS} FUNCNAME GROUPS HISTCMD LINENO POSIXLY_CORRECT
   builtin unset -v RANDOM SECONDS SRANDOM __script # The last is the backends'.
-  builtin printf '\0%s\n' 'unset -v $(compgen -e) OLDPWD'
+  builtin printf '\0unset -v %s OLDPWD\n' "$2"
   builtin declare -p
   builtin printf '\0'
 
@@ -75,10 +78,15 @@ __sandloop_leave() {
     __sandloop_action=${__sandloop_words[2]#-}
     __sandloop_exit_trap=
   fi
-  if [[ -w $__sandloop_file || (! -e $__sandloop_file && -w ${__sandloop_file%/*}) ]]; then
+  if [[ ! -w $__sandloop_file && (-e $__sandloop_file || ! -w ${__sandloop_file%/*}) ]]; then
+    __sandloop_file=$__sandloop_spare
+  fi
+  # A subshell costs as much as a small command. It is needed only to keep the state whole for the agent's trap.
+  if [[ $__sandloop_action ]]; then
     (__sandloop_print "${@:2}") >|"$__sandloop_file"
   else
-    (__sandloop_print "${@:2}") >|"$__sandloop_spare"
+    builtin trap '' XFSZ
+    __sandloop_print "${@:2}" >|"$__sandloop_file"
   fi
   builtin return "$1"
 }
@@ -148,6 +156,8 @@ if [[ -s $__sandloop_source ]]; then
 else
   # Made now, since the agent's umask could make it unreadable.
   { : >>"$__sandloop_file"; } 2>/dev/null
+  __sandloop_given=$(compgen -e)
+  __sandloop_given=${__sandloop_given//$'\n'/ }
   cd -- "$__sandloop_folder"
   shopt -s expand_aliases
 fi

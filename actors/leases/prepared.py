@@ -6,7 +6,7 @@ and then goes to the backend's sandbox through a `Watcher`, which notices a sand
 
 import asyncio
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Self, cast
 
@@ -17,7 +17,15 @@ from sandloop.actors.leases.lease import Lease, Spare
 from sandloop.actors.leases.supplier import SandboxSupplier
 from sandloop.actors.leases.watcher import Watcher, abandon
 from sandloop.actors.records import File, Need, Task
-from sandloop.actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader, Listening, Shell
+from sandloop.actors.sandboxes.protocol import (
+    MAX_DOWNLOAD,
+    MAX_OUTPUT,
+    CommandResult,
+    Digesting,
+    Grader,
+    Listening,
+    Shell,
+)
 
 
 class Health(Enum):
@@ -168,6 +176,10 @@ class PreparedSandbox:
         sandbox = await self._when_prepared()
         return await sandbox.listen()
 
+    async def digest(self, folders: Sequence[str], own_files: Sequence[str], home: str | None, first: bool) -> str:
+        sandbox = await self._when_prepared()
+        return await sandbox.digest(folders, own_files, home, first)
+
     def record(self, entry: Entry) -> None:
         if isinstance(entry, Baseline):
             self._prepared.result().record(entry)
@@ -224,6 +236,9 @@ class _WatchedSandbox(_WatchedShell):
 
     async def listen(self) -> socket.socket:
         return await self._watcher.watch(cast(Listening, self._sandbox).listen())
+
+    async def digest(self, folders: Sequence[str], own_files: Sequence[str], home: str | None, first: bool) -> str:
+        return await self._watcher.watch(cast(Digesting, self._sandbox).digest(folders, own_files, home, first))
 
     def record(self, entry: Entry) -> None:
         """Keeps only a baseline, which describes this very sandbox. The episode keeps the other kinds of entry."""

@@ -83,7 +83,6 @@ class Executed(BaseModel, frozen=True):
     began: float
     at: float
     result: CommandResult
-    left_running: bool
     digest: str
 
 

@@ -6,10 +6,11 @@ import re
 import secrets
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from sandloop.actors.records import File
 from sandloop.actors.sandboxes.hosted.scripts import CLOCK, quote
+from sandloop.actors.sandboxes.local import digest_rules as rules
 from sandloop.actors.sandboxes.protocol import CommandResult
 
 _TIMES = re.compile(
@@ -24,14 +25,7 @@ BACKGROUND = re.compile(
     r"(?<![&<>|])&(?![&>])|\b(nohup|setsid|disown|service|tmux|screen|(re)?start|nginx|httpd|sshd)\b|daemon|\.sh\b"
 )
 
-_IGNORED = ("__pycache__", ".cache", ".npm", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis")
-# These hold times or pids, so only their names and modes count.
-_BY_NAME = ("*.log", "nohup.out", "*.pid", "*.tar", "*.tgz", "*.gz", "*.zip", "*.whl", "*.jar", "*.pyc", ".sandloop-*")
-# A download may fail in a replay and print the same. What is installed shows in the names in these folders.
-_INSTALLS = (
-    "/opt /usr/bin /usr/local/bin /var/lib/dpkg/info /usr/{,local/}lib/node_modules"
-    " {/usr,/usr/local,/opt/*,/opt/*/envs/*}/lib/python3*/*-packages"
-)
+_BY_NAME = (*(f"*{ending}" for ending in rules.BY_NAME), f"{rules.OWN_PREFIX}*")
 _STAMP = '"$HOME/.sandloop-start"'
 # A file's time is coarse, and one that changed in the stamp's own tick would not count as newer.
 _MAKE_STAMP = f": >{_STAMP}; sleep 0.02\n"
@@ -84,11 +78,6 @@ class Command:
 
 
 @dataclass(frozen=True, slots=True)
-class _LeftRunning(CommandResult):
-    """The result of such a command."""
-
-
-@dataclass(frozen=True, slots=True)
 class Ran:
     """A command in an episode's history, with enough of its result to tell whether a replay gave the same."""
 
@@ -103,7 +92,7 @@ class Ran:
 
     @classmethod
     def of(cls, command: Command, result: CommandResult, began: float, ended: float) -> "Ran":
-        command = replace(command, left_running=command.left_running or isinstance(result, _LeftRunning))
+        command = replace(command, left_running=result.left_running)
         plain = not (result.timed_out or result.dropped or result.exit_code > 128 or starts_something(command))
         return cls(command, _hash_of(result), len(result.stdout) + len(result.stderr), began, ended, plain)
 
@@ -143,8 +132,8 @@ class Scripts:
         take = _DIGEST.format(
             stamp=_STAMP,
             roots=roots,
-            installs=_INSTALLS,
-            ignored=_any_name(_IGNORED),
+            installs=" ".join(rules.INSTALLS),
+            ignored=_any_name(rules.IGNORED),
             own=own,
             by_name=_any_name(_BY_NAME),
         )
@@ -175,14 +164,17 @@ class Scripts:
         result = replace(result, stderr=re.sub(rb"<%s[= ]\w*>" % mark, b"", result.stderr))
         if ended:  # The deadline may have come during the digest.
             result = replace(result, exit_code=int(ended[1]), timed_out=False, seconds=int(ended[3]) / 1e6)
-            if ended[2] == b"1":
-                result = _LeftRunning(**asdict(result))
+            result = replace(result, left_running=ended[2] == b"1")
         return result, digest[1].decode().replace(_OF_NOTHING, "") if digest else None
 
-    def batch(self, commands: Sequence[Command], first: bool) -> str:
+    def batch_with_digest(self, commands: Sequence[Command], first: bool) -> str:
+        start = _MAKE_STAMP if first else ""
+        return f"{start}{self.batch(commands)}\n{self._digest}"
+
+    def batch(self, commands: Sequence[Command]) -> str:
         """One script that runs plain commands in turn, and prints their results."""
         kept = '"${TMPDIR:-/tmp}"/.sandloop-' + self._mark
-        lines = [_MAKE_STAMP] if first else []
+        lines = []
         for command in commands:
             variables = shlex.join(f"{name}={value}" for name, value in command.env.items())
             # Through pipes, since a command that opens /dev/stdout would empty a file.
@@ -191,7 +183,7 @@ class Scripts:
                 f'__code=${{PIPESTATUS[0]}}; }} 4>&1; printf "<{self._mark}/>"; cat {kept}; '
                 f'printf "<{self._mark}/$__code>"'
             )
-        return "\n".join([*lines, f"rm -f {kept}", self._digest])
+        return "\n".join([*lines, f"rm -f {kept}"])
 
     def results_of(self, batch: CommandResult) -> list[CommandResult]:
         parts = re.split(rb"<%s/(\d*)>" % self._mark.encode(), batch.stdout)

@@ -16,7 +16,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self, TypeVar
 
@@ -29,16 +29,15 @@ from sandloop.actors.leases.supplier import SandboxSupplier
 from sandloop.actors.leases.watcher import abandon
 from sandloop.actors.records import File, GraderLog, Need, Task, Turn
 from sandloop.actors.recovery import replay
+from sandloop.actors.recovery.digests import MAX_BATCH_OUTPUT, BySandbox, ByScript, Digests
 from sandloop.actors.recovery.entries import Executed, Uploaded, hash_of_command, hash_of_files
 from sandloop.actors.recovery.log import EpisodeLog, LogDiffersError
-from sandloop.actors.recovery.replay import Command, HistoryItem, Ran, Scripts
+from sandloop.actors.recovery.replay import Command, HistoryItem, Ran
 from sandloop.actors.sandboxes.protocol import MAX_DOWNLOAD, MAX_OUTPUT, CommandResult, Grader
 
 T = TypeVar("T")
-_DIGEST_TIMEOUT = 60.0
 # The model's thinking gave a server time to come up. A replay gives it as long, up to this.
 MAX_SETTLING = 60.0
-_MAX_BATCH_OUTPUT = 2 << 20
 _NOT_RECOVERED = "the sandbox died, and could not be recovered"
 
 
@@ -60,7 +59,7 @@ def _in_calls(entries: list[HistoryItem]) -> Iterator[HistoryItem | list[Ran]]:
     for entry in entries:
         if isinstance(entry, Ran) and entry.plain:
             batch.append(entry)
-            if sum(ran.output_size for ran in batch) >= _MAX_BATCH_OUTPUT:
+            if sum(ran.output_size for ran in batch) >= MAX_BATCH_OUTPUT:
                 yield batch
                 batch = []
         else:
@@ -125,8 +124,9 @@ class RecoveringSandbox:
         self._grader: _RecoveringGrader | None = None
 
     @cached_property
-    def _scripts(self) -> Scripts:
-        return Scripts(self._folders())
+    def _digests(self) -> Digests:
+        way = BySandbox if Need.DIGEST in self.provides else ByScript
+        return way(self._folders())
 
     def _folders(self) -> list[str]:
         """Only a sandbox that is ready can say where the agent starts."""
@@ -180,7 +180,7 @@ class RecoveringSandbox:
         entry = Command(command, timeout, variables, max_output)
         if self._log.has_calls:
             logged = self._log.next_call(Executed, hash_of_command(entry))
-            ran = Ran.of(replace(entry, left_running=logged.left_running), logged.result, logged.began, logged.at)
+            ran = Ran.of(entry, logged.result, logged.began, logged.at)
             await self._take_as_done(ran, logged.digest)
             return logged.result
 
@@ -188,7 +188,7 @@ class RecoveringSandbox:
             if not self._keeps_calls:
                 return await sandbox.run(command, timeout=timeout, env=variables, max_output=max_output)
             began = self._log.now()
-            result, digest = await self._run_with_digest(sandbox, entry, first=self._digest is None)
+            result, digest = await self._digests.run(sandbox, entry, first=self._digest is None)
             if not digest:
                 self._stop_keeping_calls()  # A replay could not be checked.
             if self._keeps_calls:  # Another call may have ended that meanwhile.
@@ -199,12 +199,9 @@ class RecoveringSandbox:
 
     async def digest(self, first: bool, own_files: Sequence[str], variables: Mapping[str, str]) -> str:
         """Of the files alone, while an agent runs that owns its loop. It is empty if it cannot be taken."""
-        scripts = Scripts(self._folders(), own_files)
-        script = scripts.digest_only(first)
-        output = await self._call_with_recovery(
-            lambda sandbox: sandbox.run(script, timeout=_DIGEST_TIMEOUT, env=variables), timed=False
+        return await self._call_with_recovery(
+            lambda sandbox: self._digests.take(sandbox, first, own_files, variables), timed=False
         )
-        return scripts.split(output)[1] or ""
 
     @property
     def _keeps_calls(self) -> bool:
@@ -225,7 +222,6 @@ class RecoveringSandbox:
                 began=ran.began,
                 at=ran.ended,
                 result=result,
-                left_running=ran.command.left_running,
                 digest=digest,
             )
             self._log.add_call(executed)
@@ -257,21 +253,6 @@ class RecoveringSandbox:
                 except (_MismatchError, EpisodeError, OSError) as error:
                     self._report("replay_failed", error=str(error))
                     self._log.refuse(str(error))
-
-    async def _run_with_digest(
-        self, sandbox: PreparedSandbox, command: Command, first: bool
-    ) -> tuple[CommandResult, str]:
-        """The digest of the sandbox's files is empty if it cannot be taken. `first` starts the count of changes."""
-        has_room_for_digest = command.max_output >= replay.MIN_OUTPUT
-        if first and not has_room_for_digest:
-            await sandbox.run(self._scripts.digest_only(first), timeout=_DIGEST_TIMEOUT)
-        script = self._scripts.with_digest(command, first) if has_room_for_digest else command.text
-        output = await sandbox.run(script, timeout=command.timeout, env=command.env, max_output=command.max_output)
-        result, digest = self._scripts.split(output)
-        if digest is None:
-            output = await sandbox.run(self._scripts.digest_only(first=False), timeout=_DIGEST_TIMEOUT)
-            _, digest = self._scripts.split(output)
-        return result, digest or ""
 
     async def upload(self, files: Mapping[str, File]) -> None:
         if self._log.has_calls:
@@ -468,7 +449,7 @@ class RecoveringSandbox:
                 first = False
             elif isinstance(call, Ran):
                 await background.settle(call.began)
-                result, digest = await self._run_with_digest(sandbox, call.command, first)
+                result, digest = await self._digests.run(sandbox, call.command, first)
                 _compare([call], [result])
                 if replay.starts_something(call.command):
                     background.note(call)
@@ -478,13 +459,11 @@ class RecoveringSandbox:
         if digest != expected:
             raise _MismatchError("the files came out differently")
 
-    async def _replay_batch(self, sandbox: PreparedSandbox, batch: list[Ran], first: bool) -> str | None:
+    async def _replay_batch(self, sandbox: PreparedSandbox, batch: list[Ran], first: bool) -> str:
         """Returns the digest after it."""
         allowed = sum(min(3 * (ran.ended - ran.began) + 1, ran.command.timeout) for ran in batch)
-        script = self._scripts.batch([ran.command for ran in batch], first)
-        output = await sandbox.run(script, timeout=_DIGEST_TIMEOUT + allowed, max_output=4 * _MAX_BATCH_OUTPUT)
-        result, digest = self._scripts.split(output)
-        _compare(batch, self._scripts.results_of(result))
+        results, digest = await self._digests.run_batch(sandbox, [ran.command for ran in batch], allowed, first)
+        _compare(batch, results)
         return digest
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from sandloop.actors.errors import EpisodeError, SandboxGoneError, ServiceFullError
@@ -15,6 +15,7 @@ from sandloop.actors.sandboxes.protocol import (
     MAX_OUTPUT,
     Backend,
     CommandResult,
+    Digesting,
     Grader,
     Listening,
     Sandbox,
@@ -80,6 +81,10 @@ class _FaultySandbox(_SlowShell):
 
     async def listen(self) -> socket.socket:
         return await cast(Listening, self._sandbox).listen()
+
+    async def digest(self, folders: Sequence[str], own_files: Sequence[str], home: str | None, first: bool) -> str:
+        """It has no latency of its own, since a service would take it in the command's call."""
+        return await cast(Digesting, self._sandbox).digest(folders, own_files, home, first)
 
     async def probe(self) -> None:
         await self._sandbox.probe()

@@ -7,7 +7,7 @@ return, so the worker puts its own deadline around each.
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
@@ -92,6 +92,8 @@ class CommandResult:
     """Bytes cut from the middle of the streams."""
     seconds: float = field(default=0.0, compare=False)
     """How long the command ran, by the sandbox's own clock. No delay of the service or the worker is in it."""
+    left_running: bool = field(default=False, compare=False)
+    """Whether it was seen to leave a process behind. Not every backend looks."""
 
     @property
     def text(self) -> str:
@@ -158,6 +160,16 @@ class Listening(Protocol):
 
     async def listen(self) -> socket.socket:
         """A listening socket on the sandbox's loopback, which it reaches even without a network."""
+
+
+class Digesting(Protocol):
+    """A sandbox of a backend that provides `Need.DIGEST`. Its commands' results also tell `left_running`."""
+
+    async def digest(self, folders: Sequence[str], own_files: Sequence[str], home: str | None, first: bool) -> str:
+        """Of the work folder, the home and `folders`, without the patterns `own_files` in the home.
+
+        `first` starts the count of changes. `home` is None for the usual one. It is empty if it cannot be taken.
+        """
 
 
 class Backend(ABC):

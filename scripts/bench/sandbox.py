@@ -7,6 +7,7 @@ with its digest. The rest is that of creating, setting up, grading and destroyin
 import argparse
 import asyncio
 import json
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -21,6 +22,7 @@ from tests.support.episodes import Rig
 from tests.support.tasks import SUBMIT, fenced, terminal_task
 
 AT_ONCE = 8
+Costs = dict[str, dict[str, float]]
 
 
 def cpu_ms() -> np.ndarray:
@@ -41,18 +43,33 @@ async def cost_of_an_episode(episodes: int, commands: int) -> np.ndarray:
         return (cpu_ms() - before) / episodes
 
 
+def measure(sizes: argparse.Namespace) -> Costs:
+    short = asyncio.run(cost_of_an_episode(sizes.episodes, sizes.few))
+    long = asyncio.run(cost_of_an_episode(sizes.episodes, sizes.many))
+    command = (long - short) / (sizes.many - sizes.few)
+    costs = {"a command": command, "the rest of an episode": short - sizes.few * command}
+    return {name: {"machine_ms": machine, "worker_ms": worker} for name, (machine, worker) in costs.items()}
+
+
+def measure_other(script: str) -> Costs:
+    done = subprocess.run([sys.executable, script], stdout=subprocess.PIPE, check=True)
+    costs: Costs = json.loads(done.stdout)
+    return costs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=256, help="of each length")
     parser.add_argument("--few", type=int, default=2, help="commands in a short episode")
     parser.add_argument("--many", type=int, default=10, help="commands in a long episode")
+    parser.add_argument("--against", metavar="SCRIPT", help="this benchmark in a checkout of another commit")
     sizes = parser.parse_args()
-    short = asyncio.run(cost_of_an_episode(sizes.episodes, sizes.few))
-    long = asyncio.run(cost_of_an_episode(sizes.episodes, sizes.many))
-    command = (long - short) / (sizes.many - sizes.few)
-    costs = {"a command": command, "the rest of an episode": short - sizes.few * command}
-    named = {name: {"machine_ms": machine, "worker_ms": worker} for name, (machine, worker) in costs.items()}
-    print(json.dumps(named, indent=1))
+    costs = measure(sizes)
+    if sizes.against:
+        for name, theirs in measure_other(sizes.against).items():
+            costs[name]["baseline_ms"] = theirs["machine_ms"]
+            costs[name]["ratio"] = costs[name]["machine_ms"] / theirs["machine_ms"]
+    print(json.dumps(costs, indent=1))
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def test_local_replies_reach_their_callers_in_any_order_and_any_pieces(sent, pie
 def test_a_replay_tells_its_commands_results_apart_and_from_the_digest(tmp_path, expected):
     scripts, commands = Scripts([]), [Command(command_for(result), 60, {}, 4096) for result in expected]
     (tmp_path / ".sandloop-start").touch()
-    batch, _ = scripts.split(bash(scripts.batch(commands, first=False), tmp_path))
+    batch, _ = scripts.split(bash(scripts.batch_with_digest(commands, first=False), tmp_path))
     assert scripts.results_of(batch) == expected
     alone, digest = scripts.split(bash(scripts.with_digest(commands[0], first=False), tmp_path))
     assert CommandResult(alone.exit_code, alone.stdout, alone.stderr) == expected[0] and len(digest) == 32

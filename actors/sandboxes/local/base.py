@@ -125,6 +125,9 @@ class LocalSandbox(ABC):
     async def probe(self) -> None:
         await self._call_all("probe")
 
+    async def wait_closed(self) -> None:
+        await self._agent.closed.wait()
+
     async def renew(self) -> None:
         await self._call_all("renew")
 

@@ -48,11 +48,12 @@ class Channel(asyncio.Protocol):
         self._waiting: dict[int, asyncio.Future[CommandResult]] = {}
         self._received = bytearray()
         self._ending: _Ending | None = None
+        self.closed = asyncio.Event()
 
     @classmethod
-    async def open(cls, connection: socket.socket, greeting: bytes = b"") -> Self:
+    async def open(cls, connection: socket.socket) -> Self:
         channel = cls()
-        await channel.connect(connection, greeting)
+        await channel.connect(connection)
         return channel
 
     async def connect(self, connection: socket.socket, greeting: bytes = b"") -> None:
@@ -119,12 +120,14 @@ class Channel(asyncio.Protocol):
             elif reply and not reply.done():
                 timed_out = status == supervisor.TIMED_OUT
                 exit_code = TIMEOUT_EXIT_CODE if timed_out else code
-                reply.set_result(CommandResult(exit_code, stdout, stderr, timed_out, dropped, seconds))
+                left_running = status == supervisor.LEFT_RUNNING
+                reply.set_result(CommandResult(exit_code, stdout, stderr, timed_out, dropped, seconds, left_running))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._fail(_GONE)
 
     def _fail(self, ending: _Ending) -> None:
+        self.closed.set()
         if self._ending is None:
             self._ending = ending
         self._transport.abort()

@@ -4,13 +4,15 @@ import asyncio
 import os
 import socket
 from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
 
 from sandloop.actors.errors import SandboxGoneError
 from sandloop.actors.sandboxes.catalog import HOST_NETWORK
 from sandloop.actors.sandboxes.local.base import LocalBackend, LocalSandbox
 from sandloop.actors.sandboxes.local.channel import Channel, GraderChannel
 from sandloop.actors.sandboxes.local.network import Uplink
-from sandloop.actors.sandboxes.local.process import Process, wait_until_readable
+from sandloop.actors.sandboxes.local.process import wait_until_readable
 from sandloop.actors.sandboxes.protocol import TESTS_DIR, VERIFIER_DIR, SandboxSpec
 from sandloop.actors.sandboxes.settings import SandboxSettings
 
@@ -27,13 +29,25 @@ def most_disk(settings: SandboxSettings) -> int:
     return max(settings.disk, _machines_memory() // 4)
 
 
+class Keeper(Protocol):
+    """The process that keeps a sandbox, as the worker holds it."""
+
+    async def started(self) -> None:
+        """Returns once it runs, or never will."""
+
+    def errors(self) -> str: ...
+
+    async def end(self) -> None:
+        """With every process of the sandbox."""
+
+
 class KeptSandbox(LocalSandbox):
     """The keeper reads lines on its stdin. It answers `listen` with a socket, and at `grade` that becomes the grader's.
 
     It ends, and with it every namespace, when the worker closes that or the agent's supervisor ends.
     """
 
-    _keeper: Process | None = None
+    _keeper: Keeper | None = None
     _grader_socket: socket.socket | None = None
     _uplink: Uplink | None = None
 
@@ -50,12 +64,8 @@ class KeptSandbox(LocalSandbox):
         return {"sure_disk": sure_disk, "machines_reserve": int(SHORT_OF_MEMORY * _machines_memory())}
 
     @abstractmethod
-    def _start_keeper(self, stdin: int, agent: int, held: list[int]) -> Process:
+    async def _start_keeper(self, stdin: int, agent: int, held: list[int]) -> Keeper:
         """`agent` is the socket for the agent's supervisor. The sandbox keeps the `held` descriptors open."""
-
-    def _greeting(self, grader: bool) -> bytes:
-        """What a supervisor reads first."""
-        return b""
 
     async def start(self) -> None:
         agent, agent_end = socket.socketpair()
@@ -63,13 +73,18 @@ class KeptSandbox(LocalSandbox):
         if self._online and not self._has_machines_network:
             self._uplink = Uplink(self._backend.settings.blocked)
         with agent_end, grader_end:
-            self._agent = await Channel.open(agent, self._greeting(grader=False))
+            self._agent = await Channel.open(agent)
             held = [self._uplink.lifeline] if self._uplink else []
-            self._keeper = self._start_keeper(grader_end.fileno(), agent_end.fileno(), held)
+            self._keeper = await self._start_keeper(grader_end.fileno(), agent_end.fileno(), held)
+        await self._keeper.started()
         if self._uplink:
             with await self.listen() as inside:
                 # An episode that went on without its network would get a false reward.
                 await self._uplink.connect(inside, lost=self._agent.close)
+
+    async def digest(self, folders: Sequence[str], own_files: Sequence[str], home: str | None, first: bool) -> str:
+        taken = await self._agent.call("digest", folders=[*folders], own_files=[*own_files], home=home, first=first)
+        return taken.stdout.decode()
 
     async def listen(self) -> socket.socket:
         """For before the grader starts, whose socket it borrows."""
@@ -88,7 +103,7 @@ class KeptSandbox(LocalSandbox):
     async def _start_grader(self) -> GraderChannel:
         assert self._grader_socket is not None
         grader = GraderChannel(self._agent, TESTS_DIR, VERIFIER_DIR)
-        await grader.connect(self._grader_socket, b"grade\n" + self._greeting(grader=True))
+        await grader.connect(self._grader_socket, b"grade\n")
         return grader
 
     def errors(self) -> str:
@@ -99,11 +114,6 @@ class KeptSandbox(LocalSandbox):
         if self._grader_socket:
             self._grader_socket.close()
         if self._keeper:
-            # Killing the keeper itself would orphan its child, the first process of the namespace, as a zombie.
-            for _ in range(200):
-                self._keeper.kill_children()
-                if await self._keeper.wait(0.05):
-                    break
-            await self._keeper.close()
+            await self._keeper.end()
         if self._uplink:
             await self._uplink.close()

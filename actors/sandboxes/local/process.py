@@ -28,6 +28,9 @@ def send_signal(pidfd: int, number: signal.Signals) -> None:
 class Process:
     """Starts with an empty environment, in its own session, so that Ctrl-C reaches only the driver."""
 
+    _last_errors: str | None = None
+    """Set once it is closed."""
+
     def __init__(self, argv: Sequence[str], stdin: int, pass_fds: Sequence[int] = ()) -> None:
         self._errors = os.memfd_create("stderr")
         try:
@@ -47,9 +50,13 @@ class Process:
         self.pid = self._child.pid
 
     def errors(self) -> str:
+        if self._last_errors is not None:
+            return self._last_errors
         return os.pread(self._errors, 2000, 0).decode(errors="replace").strip()
 
     def kill_children(self) -> None:
+        if self._last_errors is not None:
+            return  # Its pid may be another's by now.
         for pid in self._children():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -75,11 +82,20 @@ class Process:
         finally:
             os.close(pidfd)
 
+    async def end(self) -> None:
+        """For one whose child is the first process of a namespace. Killed first, it would orphan that as a zombie."""
+        for _ in range(200):
+            self.kill_children()
+            if await self.wait(0.05):
+                break
+        await self.close()
+
     async def close(self) -> int:
         """Kill the process if it still runs, and return its exit status. Until then its pid cannot be reused."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         await self.wait(30)
+        self._last_errors = self.errors()
         os.close(self._errors)
         return self._reap()
 

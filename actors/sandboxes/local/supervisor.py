@@ -1,8 +1,8 @@
 """The resident process of a local sandbox. It serves requests on descriptor 0 and exits when that closes.
 
 It runs under whichever Python the sandbox has (3.9 or later), once for each sandbox, so it imports little and only
-from the standard library. Every request is carried out by a forked child: the supervisor itself never touches a
-path that the agent controls.
+from the standard library. Each command and transfer is carried out by a child. Only for a digest does the supervisor
+itself read what the agent controls.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ import time
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Callable
+    from collections.abc import Callable, Generator
     from typing import Any, NoReturn
 else:
     import _signal as signal  # The wrapper imports enum, which takes a sixth of a create.
@@ -29,17 +29,28 @@ REQUEST = struct.Struct("<I")
 """The length of the marshalled request that follows."""
 REPLY = struct.Struct("<IBiIIQd")
 """Request id, status, exit code, the lengths of the stdout and stderr that follow, bytes dropped, seconds taken."""
-DONE, TIMED_OUT, MEMORY_LIMIT, DISK_LIMIT, HOST_DISK_FULL = range(5)
+DONE, TIMED_OUT, MEMORY_LIMIT, DISK_LIMIT, HOST_DISK_FULL, LEFT_RUNNING = range(6)
+"""`LEFT_RUNNING` is as `DONE`, for a command that has left a process behind."""
+DIGEST_SECONDS = 5
+"""The CPU time after which a digest is given up."""
 START_ANEW = 75
 """The exit code with which a grader asks its keeper for a successor."""
 
 _PR_SET_DUMPABLE = 4
+_PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
+_CAPABILITIES_VERSION = 0x20080522
+# How long a digest may keep the supervisor from its other work.
+_DIGEST_SLICE = 0.02
 _WATCH_EVERY = 0.25
 # How long a command that timed out has for its EXIT trap.
 _KILL_GRACE = 0.25
 # An argument holds at most 128 kB, so bash reads the script from a descriptor.
 _READ_SCRIPT = 'IFS= read -rd "" -u 3 __script; exec 3<&-; eval "$__script"'
+
+# For each limit, the flag of bash's `ulimit` and its unit.
+_ULIMITS = {"RLIMIT_DATA": ("d", 1024), "RLIMIT_FSIZE": ("f", 1024), "RLIMIT_CORE": ("c", 1), "RLIMIT_NPROC": ("u", 1)}
+_RESTORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -47,6 +58,21 @@ libc = ctypes.CDLL(None, use_errno=True)
 def prctl(*arguments: int) -> None:
     if libc.prctl(*(ctypes.c_ulong(value) for value in (*arguments, 0, 0, 0, 0)[:5])):
         raise OSError(ctypes.get_errno(), f"prctl{arguments} failed")
+
+
+def limit_capabilities(allowed: frozenset[int]) -> None:
+    """No program that this process starts can have any others."""
+    for number in range(64):
+        if number not in allowed and libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(number)):
+            if ctypes.get_errno() != errno.EINVAL:
+                raise OSError(ctypes.get_errno(), "cannot drop a capability")
+            return  # The kernel has no more.
+
+
+def drop_capabilities() -> None:
+    limit_capabilities(frozenset())
+    if libc.capset(struct.pack("Ii", _CAPABILITIES_VERSION, 0), bytes(24)):
+        raise OSError(ctypes.get_errno(), "cannot drop capabilities")
 
 
 def _read_proc(path: str) -> list[str]:
@@ -67,6 +93,15 @@ def descendants() -> list[int]:
             continue
         found += [int(child) for thread in threads for child in _read_proc(f"{pid}/task/{thread}/children")]
     return found[1:]
+
+
+def _has_left_a_process(job: int) -> bool:
+    """Whether one is alive that is younger than that job, which has ended."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return any(pid > job and _read_proc(f"{pid}/statm")[:1] > ["0"] for pid in descendants())
 
 
 def _uses_more_than(limit: int, pids: list[int]) -> bool:
@@ -119,12 +154,50 @@ class _Job:
         self.timed_out = False
 
 
-def _run(request: dict[str, Any], bash: str, env: dict[str, str]) -> NoReturn:
-    script = os.memfd_create("script", 0)
-    with open(script, "wb", closefd=False) as file:
-        file.write(request["command"])
+class _Digesting:
+    """A digest that is being taken, a slice at a time, so that probes and other commands are served meanwhile."""
+
+    def __init__(self, request_id: int, steps: Generator[None, None, bytes]) -> None:
+        self.id = request_id
+        self._steps = steps
+        self._cpu_left: float = DIGEST_SECONDS
+
+    def go_on(self) -> bytes | None:
+        """The digest, once it is done. It is empty if it takes too long."""
+        began = time.process_time()
+        pause_at = time.monotonic() + _DIGEST_SLICE
+        try:
+            while time.monotonic() < pause_at:
+                next(self._steps)
+        except StopIteration as done:
+            return bytes(done.value)
+        # By the CPU's clock, so that a busy machine does not cost an episode its recovery.
+        self._cpu_left -= time.process_time() - began
+        return None if self._cpu_left > 0 else b""
+
+
+def _within_own_limits(rlimits: dict[str, int]) -> dict[str, int]:
+    hard = {name: resource.getrlimit(getattr(resource, name))[1] for name in rlimits}
+    return {name: min(value, hard[name]) if hard[name] >= 0 else value for name, value in rlimits.items()}
+
+
+def _script_file(request: dict[str, Any], flags: int) -> int:
+    script = os.memfd_create("script", flags)
+    unwritten = memoryview(request["command"])
+    while unwritten:
+        unwritten = unwritten[os.write(script, unwritten) :]
     os.lseek(script, 0, os.SEEK_SET)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+    return script
+
+
+def _runs_code_at_start(env: dict[str, str]) -> bool:
+    """Whether bash would, before it has set its own limits."""
+    return any(name.startswith(("BASH_", "LD_")) for name in env)
+
+
+def _run(request: dict[str, Any], bash: str, env: dict[str, str]) -> NoReturn:
+    _script_file(request, 0)  # The lowest free descriptor is 3.
+    for number in _RESTORED_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     os.execve(bash, ["bash", "--norc", "-c", _READ_SCRIPT], {**env, **request["env"]})
 
@@ -163,20 +236,24 @@ class Supervisor:
     """Runs one side's commands and transfers, enforces their limits, and kills them all when it ends.
 
     `confine` is called in each forked child before it does its work, and `disk_status` after each has ended.
-    `before_upload` gets the paths of an upload's files.
+    `before_upload` gets the paths of an upload's files. `digest` takes a request for one, and yields until it has it.
     """
 
     def __init__(
         self,
         config: dict[str, Any],
-        confine: Callable[[], None] = lambda: None,
+        confine: Callable[[], None] | None = None,
         disk_status: Callable[[], int] = lambda: DONE,
         before_upload: Callable[[list[str]], None] = lambda _: None,
+        digest: Callable[[dict[str, Any]], Generator[None, None, bytes]] | None = None,
     ) -> None:
         self.config = config
+        self.rlimits = _within_own_limits(config["rlimits"])
         self.confine = confine
         self.disk_status = disk_status
         self.before_upload = before_upload
+        self.digest = digest
+        self.digesting: list[_Digesting] = []
         self.jobs: dict[int, _Job] = {}
         self.pipes: dict[int, _Output | None] = {}
         self.poller = select.poll()
@@ -205,12 +282,15 @@ class Supervisor:
                         self._drain(descriptor)
                 self._reap()
                 self._enforce_limits()
+                self._go_on_digesting()
         except (EOFError, ConnectionError):
             pass
         finally:
             self._kill_all()
 
     def _milliseconds_to_wait(self) -> float:
+        if self.digesting:
+            return 0
         moments = [self.lease_ends, self.next_watch or self.lease_ends, *(job.deadline for job in self.jobs.values())]
         return min(max(0.0, min(moments) - time.monotonic()), 3600) * 1000
 
@@ -232,15 +312,22 @@ class Supervisor:
             elif request["op"] == "start_anew":
                 self._reply(request["id"], DONE)
                 os._exit(START_ANEW)
+            elif request["op"] == "digest" and self.digest:
+                self.digesting.append(_Digesting(request["id"], self.digest(request)))
             else:
                 self._start(request)
+
+    def _go_on_digesting(self) -> None:
+        digest = self.digesting[0].go_on() if self.digesting else None
+        if digest is not None:
+            self._send(REPLY.pack(self.digesting.pop(0).id, DONE, 0, len(digest), 0, 0, 0.0) + digest)
 
     def _start(self, request: dict[str, Any]) -> None:
         if request["op"] == "upload":
             self.before_upload([path for path, _, _ in request["files"]])
         stdout, stdout_end = os.pipe()
         stderr, stderr_end = os.pipe()
-        pid = os.fork()
+        pid = self._spawn(request, stdout_end, stderr_end) or os.fork()
         if pid == 0:
             self._become_job(request, stdout_end, stderr_end)
         os.close(stdout_end)
@@ -253,6 +340,30 @@ class Supervisor:
             self.poller.register(pipe, select.POLLIN)
         self.next_watch = self.next_watch or time.monotonic() + _WATCH_EVERY
 
+    def _spawn(self, request: dict[str, Any], stdout: int, stderr: int) -> int | None:
+        """Starts a command without a copy of this process, which would cost as much as bash. None if that cannot be."""
+        if self.confine or request["op"] != "run" or _runs_code_at_start(request["env"]):
+            return None
+        limits = [f"-{_ULIMITS[name][0]} {value // _ULIMITS[name][1]}" for name, value in self.rlimits.items()]
+        argv = ["bash", "--norc", "-c", f"ulimit {' '.join(limits)} || exit 126; {_READ_SCRIPT}"]
+        env = {**self.config["env"], **request["env"]}
+        script = _script_file(request, os.MFD_CLOEXEC)
+        actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+        actions += [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate((stdout, stderr, script), 1)]
+        try:
+            self._enter_workdir()
+            return os.posix_spawn(
+                self.config["bash"], argv, env, file_actions=actions, setsid=True, setsigdef=_RESTORED_SIGNALS
+            )
+        except (OSError, ValueError, NotImplementedError):
+            return None  # A forked child reports the error as the command's.
+        finally:
+            os.close(script)
+
+    def _enter_workdir(self) -> None:
+        """The agent may have removed the folder; its commands must still run."""
+        os.chdir(self.config["workdir"] if os.access(self.config["workdir"], os.X_OK, effective_ids=True) else "/")
+
     def _become_job(self, request: dict[str, Any], stdout: int, stderr: int) -> NoReturn:
         code = 126
         try:
@@ -260,14 +371,12 @@ class Supervisor:
             signal.set_wakeup_fd(-1)
             for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
                 os.dup2(source, target)
-            self.confine()
+            if self.confine:
+                self.confine()
             os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-            for name, value in self.config["rlimits"].items():
-                hard = resource.getrlimit(getattr(resource, name))[1]
-                limit = value if hard == resource.RLIM_INFINITY else min(value, hard)
+            for name, limit in self.rlimits.items():
                 resource.setrlimit(getattr(resource, name), (limit, limit))
-            # The agent may have removed the folder; its commands must still run.
-            os.chdir(self.config["workdir"] if os.access(self.config["workdir"], os.X_OK, effective_ids=True) else "/")
+            self._enter_workdir()
             if request["op"] == "run":
                 _run(request, self.config["bash"], self.config["env"])
             elif request["op"] == "upload":
@@ -310,9 +419,9 @@ class Supervisor:
                 return
             if pid in self.jobs:
                 code = os.waitstatus_to_exitcode(status)
-                self._finish(self.jobs.pop(pid), code if code >= 0 else 128 - code)
+                self._finish(self.jobs.pop(pid), code if code >= 0 else 128 - code, _has_left_a_process(pid))
 
-    def _finish(self, job: _Job, code: int) -> None:
+    def _finish(self, job: _Job, code: int, left_running: bool) -> None:
         seconds = min(time.monotonic() - job.began, job.timeout)
         for pipe, output in job.outputs.items():
             if self.pipes.get(pipe) is output:
@@ -325,7 +434,9 @@ class Supervisor:
         if disk != DONE:
             self._give_up(disk)
         stdout, stderr = job.outputs.values()
-        status = TIMED_OUT if job.timed_out else DONE
+        status = LEFT_RUNNING if left_running else DONE
+        if job.timed_out:
+            status = TIMED_OUT
         dropped = stdout.dropped + stderr.dropped
         header = REPLY.pack(job.id, status, code, len(stdout.data), len(stderr.data), dropped, seconds)
         self._send(header + stdout.data + stderr.data)

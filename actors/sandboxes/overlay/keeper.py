@@ -16,17 +16,17 @@ from __future__ import annotations
 
 import _socket  # The wrapper is slow to import.
 import ctypes
-import fcntl
 import marshal
 import os
 import resource
-import select
 import struct
 import sys
 
 from sandloop.actors.images import namespaces
 from sandloop.actors.images.namespaces import Inside, count_of, libc, open_path
 from sandloop.actors.sandboxes.local.broker import feign_changes_of_user
+from sandloop.actors.sandboxes.local.digest import Digester
+from sandloop.actors.sandboxes.local.keeping import bring_up_loopback, set_command_line, wait_for_grading, write_file
 from sandloop.actors.sandboxes.local.supervisor import Supervisor
 from sandloop.actors.sandboxes.overlay import roots
 from sandloop.actors.sandboxes.overlay.users import (
@@ -45,9 +45,6 @@ if TYPE_CHECKING:
 
 UNFIT = "unfit: "
 """How the message starts when the fault is the image's."""
-_SET_INTERFACE_FLAGS = 0x8914
-_UP = 1
-_PR_SET_NAME = 15
 _LANDLOCK_CREATE_RULESET = 444
 _LANDLOCK_RESTRICT_SELF = 446
 _LANDLOCK_SCOPE_SIGNAL = 2
@@ -55,36 +52,11 @@ _SIGKILL = 9
 _APT_SETTINGS = "/etc/apt/apt.conf.d"
 
 
-def _read_line() -> bytes:
-    """Byte by byte, since what follows may be the grader's."""
-    line = b""
-    while not line.endswith(b"\n"):
-        byte = os.read(0, 1)
-        if not byte:
-            raise EOFError
-        line += byte
-    return line.strip()
-
-
-def _write(path: str, text: str) -> None:
-    with open(path, "wb") as file:
-        file.write(text.encode())
-
-
 def _replace(path: str, text: str) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     if os.path.lexists(path):
         os.unlink(path)
-    _write(path, text)
-
-
-def set_command_line(text: bytes, padding: bytes) -> None:
-    """Its length cannot change. NUL parts the arguments in `text`."""
-    with open("/proc/self/stat", "rb") as file:
-        start, end = map(int, file.read().rpartition(b") ")[2].split()[45:47])
-    room = end - start - 1
-    ctypes.memmove(start, text.ljust(room, padding), room)
-    libc.prctl(_PR_SET_NAME, text)
+    write_file(path, text)
 
 
 def _keep_signals_inside() -> None:
@@ -98,23 +70,10 @@ def _keep_signals_inside() -> None:
 
 def _make_network(groups: int) -> None:
     namespaces.unshare(namespaces.NETWORK)
-    connection = _socket.socket()
-    fcntl.ioctl(connection.fileno(), _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    connection.close()
+    bring_up_loopback()
     # No command has a capability over the network. These give what a container's root would use one for.
-    _write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
-    _write("/proc/sys/net/ipv4/ping_group_range", f"0 {groups - 1}")
-
-
-def _send_listener() -> None:
-    """A socket stays in the network namespace in which it was made, so the worker can serve this one from outside."""
-    server = _socket.socket()
-    server.bind(("127.0.0.1", 0))
-    server.listen()
-    worker = _socket.socket(fileno=0)
-    worker.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", server.fileno()))])
-    worker.detach()
-    server.close()
+    write_file("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
+    write_file("/proc/sys/net/ipv4/ping_group_range", f"0 {groups - 1}")
 
 
 class _Keeper:
@@ -148,7 +107,7 @@ class _Keeper:
         if self._grader.uid and not self._has_all_ids:
             self._graders_namespace = self._namespace_for(self._grader, config["grader"])
         # As under Docker. In a namespace of its own, the agent could move the grader's folders away.
-        _write("/proc/sys/user/max_user_namespaces", "0")
+        write_file("/proc/sys/user/max_user_namespaces", "0")
         if not self._has_all_ids:
             feign_changes_of_user()
 
@@ -218,9 +177,11 @@ class _Keeper:
             os.close(self._agent_socket)
             # The tests may search the processes for the agent's `python`.
             set_command_line(b"init", padding=b"\0")
+            side = self._config["agent"]
+            digester = Digester(side["workdir"], side["env"]["HOME"], roots.open_writes())
             roots.enter_as_agent()
             _keep_signals_inside()
-            Supervisor(self._config["agent"], self._confine_agent).serve()
+            Supervisor(side, self._confine_agent, digest=digester.take).serve()
         except OSError as error:
             print(error, file=sys.stderr, flush=True)
         finally:
@@ -247,26 +208,11 @@ class _Keeper:
         if not first:
             self._supervise_agent()
         os.close(self._agent_socket)
-        ended = os.pidfd_open(first)
-        try:
-            if self._wait_for_grading(ended):
-                self._supervise_grader()
-                return
-        except (EOFError, ConnectionError):
-            pass
+        if wait_for_grading(os.pidfd_open(first)):
+            self._supervise_grader()
+            return
         os.kill(first, _SIGKILL)
         os.waitpid(first, 0)
-
-    def _wait_for_grading(self, ended: int) -> bool:
-        """False if the agent's supervisor ends first."""
-        poller = select.poll()
-        poller.register(0, select.POLLIN)
-        poller.register(ended, select.POLLIN)
-        while ended not in dict(poller.poll()):
-            if _read_line() != b"listen":
-                return True
-            _send_listener()
-        return False
 
 
 def main(config: int, agent_socket: int) -> NoReturn:

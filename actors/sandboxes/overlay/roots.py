@@ -165,6 +165,11 @@ class GradersFolders:
         _change_root(proc_options="")
 
 
+def open_writes() -> int:
+    """The overlay's upper folder, which holds all that the sandbox has changed."""
+    return os.open(f"{_WRITES}/upper", os.O_RDONLY)
+
+
 def enter_as_agent() -> None:
     namespaces.unshare(namespaces.MOUNTS, SLAVE)
     _change_root(proc_options="hidepid=ptraceable")

@@ -12,11 +12,10 @@ from sandloop.actors.images.ids import own_ids
 from sandloop.actors.images.local import LocalImage
 from sandloop.actors.sandboxes.local.base import LocalBackend
 from sandloop.actors.sandboxes.local.interpreter import SYSTEM_PATH
-from sandloop.actors.sandboxes.local.kept import KeptSandbox
+from sandloop.actors.sandboxes.local.kept import Keeper, KeptSandbox
 from sandloop.actors.sandboxes.local.network import resolver_settings
-from sandloop.actors.sandboxes.local.process import Process
 from sandloop.actors.sandboxes.overlay.keeper import UNFIT
-from sandloop.actors.sandboxes.overlay.starter import KeeperStarter, python_calling
+from sandloop.actors.sandboxes.overlay.starter import OverlayStarter, python_calling
 from sandloop.actors.sandboxes.protocol import (
     COMMAND_VARIABLES,
     IMAGE_FOLDER,
@@ -53,7 +52,7 @@ class OverlaySandbox(KeptSandbox):
     """Runs on an overlay of the unpacked `layers`. `overlay/keeper.py` says how."""
 
     def __init__(
-        self, backend: LocalBackend, spec: SandboxSpec, starter: KeeperStarter, ids: "IdMap", layers: list[Path]
+        self, backend: LocalBackend, spec: SandboxSpec, starter: OverlayStarter, ids: "IdMap", layers: list[Path]
     ) -> None:
         super().__init__(backend, spec)
         self._starter = starter
@@ -97,7 +96,7 @@ class OverlaySandbox(KeptSandbox):
             "grader": self._side(self._spec.grader_user, {IMAGE_FOLDER: folder}, 2 * settings.processes),
         }
 
-    def _start_keeper(self, stdin: int, agent: int, held: list[int]) -> Process:
+    async def _start_keeper(self, stdin: int, agent: int, held: list[int]) -> Keeper:
         with open(os.memfd_create("config"), "w+b") as config:
             marshal.dump(self._config(), config)
             config.seek(0)

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from sandloop.actors.sandboxes.local.keeping import MAX_LABEL
+from sandloop.actors.sandboxes.local.kept import Keeper
 from sandloop.actors.sandboxes.local.process import Process
-from sandloop.actors.sandboxes.overlay.fork_server import MAX_LABEL
 
 _TIMEOUT = 60.0
 
@@ -26,11 +27,14 @@ class _Keeper(Process):
         self.pid = pid
         self._errors = errors
 
+    async def started(self) -> None:
+        """The server has answered, so it runs."""
+
     def _reap(self) -> int:
         return os.waitstatus_to_exitcode(os.waitpid(self.pid, os.WNOHANG)[1])
 
 
-class KeeperStarter:
+class OverlayStarter:
     """One for each backend. Its server starts with the first sandbox on an image, and again if it has ended."""
 
     def __init__(self) -> None:
@@ -45,7 +49,7 @@ class KeeperStarter:
                 argv, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env={}, cwd="/", start_new_session=True
             )
 
-    def start(self, label: str, orders: int, others: Sequence[int]) -> Process:
+    def start(self, label: str, orders: int, others: Sequence[int]) -> Keeper:
         """`others` are the config, the agent's socket, and any descriptors to hold. It blocks as briefly as a fork."""
         if len(label) > MAX_LABEL:
             raise OSError(f"a sandbox's tags are longer than {MAX_LABEL} characters")

@@ -6,9 +6,8 @@ import os
 import struct
 
 from sandloop.actors.images.namespaces import check, libc
-from sandloop.actors.sandboxes.local.supervisor import prctl
+from sandloop.actors.sandboxes.local.supervisor import limit_capabilities
 
-_PR_CAPBSET_DROP = 24
 _CAPABILITIES_VERSION = 0x20080522
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, SYS_CHROOT, AUDIT_WRITE and
 # SETFCAP: what root has in a container, but for raw sockets and devices.
@@ -61,12 +60,7 @@ def become(user: User, capabilities: frozenset[int], has_own_id: bool) -> None:
 
     Without an id of its own, the user's namespace has already given the one id that user's number.
     """
-    for number in range(64):
-        if number not in capabilities:
-            try:
-                prctl(_PR_CAPBSET_DROP, number)
-            except OSError:  # The kernel has no more.
-                break
+    limit_capabilities(capabilities)
     if has_own_id:
         for descriptor in (1, 2):
             os.fchown(descriptor, user.uid, user.gid)  # So that /dev/stdout opens.

@@ -42,6 +42,7 @@ KEPT = {
     ),
     "a renamed folder": (["mkdir /tmp/a; cd /tmp/a; mv /tmp/a /tmp/b", "pwd"], "/tmp/b"),
     "the arguments": (["set -- a 'b c'", "true", 'echo $# "$2"'], "2 b c"),
+    "the exit code under a limit on files": (["ulimit -f 0; (exit 3)", "echo $?"], "3"),
     "the exit code": (["exit 7", "echo $?"], "7"),
     "the last job": (["sleep 99 & job=$!", "true", "[ $! = $job ] && kill $! && echo '$!' \\$!"], "$! $!"),
     "a virtual environment": (

@@ -51,7 +51,7 @@ async def test_a_recovered_episode_has_the_tokens_and_the_reward_of_one_that_was
         "for n in seed-*; do touch -r $n /tmp/t; echo $((RANDOM % 10)) > $n; touch -r /tmp/t $n; done",
         "mkdir -p r/.git/refs/heads; echo $RANDOM$RANDOM$RANDOM > r/.git/refs/heads/main",
         "head -c 9 /dev/urandom > data; sleep 60",
-        "head -c 9 /dev/urandom > data; rm ~/.sandloop-start",
+        "head -c 9 /dev/urandom > data; rm -f ~/.sandloop-*",
     ],
 )
 async def test_a_replay_that_comes_out_differently_restarts_the_episode_and_never_continues_it(command):

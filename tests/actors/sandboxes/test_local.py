@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from sandloop.actors.sandboxes.bubblewrap import Bubblewrap
 from sandloop.actors.sandboxes.protocol import SandboxSpec
 from sandloop.actors.sandboxes.settings import SandboxSettings
 from tests.conftest import ROOT
-from tests.support.processes import eventually, processes_of_sandboxes, running, unique_sleep
+from tests.support.processes import eventually, processes_of_sandboxes, running, signal_sandboxes, unique_sleep
 
 only_bubblewrap = pytest.mark.parametrize("backend_name", ["bubblewrap"], indirect=True)
 only_nono = pytest.mark.parametrize("backend_name", ["nono"], indirect=True)
@@ -158,6 +159,57 @@ async def test_a_sandbox_dies_with_its_owner(backend_name):
         folder = Path(owner.stdout.readline().strip())
     await eventually(lambda: not running(sleep) and not processes_of_sandboxes(mark))
     assert backend_name == "bubblewrap" or not folder.parent.exists()
+
+
+async def test_a_frozen_sandbox_dies_with_its_owner(bubblewrap):
+    mark, sleep = uuid.uuid4().hex, unique_sleep()
+    with subprocess.Popen([sys.executable, "-c", OWNER, "bubblewrap", mark, sleep]) as owner:
+        try:
+            await eventually(lambda: running(sleep))
+            signal_sandboxes(mark, signal.SIGSTOP)
+        finally:
+            owner.kill()
+    await eventually(lambda: not running(sleep) and not processes_of_sandboxes(mark))
+
+
+@only_bubblewrap
+async def test_sandboxes_are_made_again_after_their_server_is_killed(backend):
+    first = await backend.create(SandboxSpec())
+    processes_of_sandboxes(first.id)[0].parent().kill()
+    await first.wait_closed()
+    await eventually(lambda: not processes_of_sandboxes(first.id))
+    await first.destroy()
+    second = await backend.create(SandboxSpec())
+    assert (await second.run("echo here", timeout=30)).text == "here\n"
+    await second.destroy()
+
+
+@only_bubblewrap
+async def test_sandboxes_of_one_server_share_nothing_that_they_can_change(backend):
+    one, other = [await backend.create(SandboxSpec()) for _ in range(2)]
+    everywhere = "/ /tmp /dev /dev/shm /etc /.sandloop /.sandloop/bin /usr"
+    await one.run(f"for folder in {everywhere}; do touch $folder/mark; done; sleep 99 </dev/ptmx &", timeout=30)
+    assert (await one.run("ls /dev/pts /dev/shm", timeout=30)).text.split()[1::3] == ["0", "mark"]
+    look = f"find {everywhere} /dev/pts -maxdepth 1 -name mark -o -name 0; ls -d /proc/[0-9]* | wc -l"
+    own = "readlink /proc/self/ns/{ipc,mnt,pid,user}"
+    shells = [one, other, await other.grader()]
+    for shell in shells[1:]:
+        assert int((await shell.run(look, timeout=30)).text) <= 4
+    namespaces = [name for shell in shells for name in (await shell.run(own, timeout=30)).text.split()]
+    assert len(set(namespaces)) == 12
+    for shell in shells:
+        status = (await shell.run("grep -E 'Cap(Eff|Bnd)|NoNewPrivs' /proc/self/status", timeout=30)).text
+        assert [int(word, 16) for word in status.split()[1::2]] == [0, 0, 1]
+        assert (await shell.run("ls /proc/self/fd", timeout=30)).text.split() == ["0", "1", "2", "3"]
+    await asyncio.gather(one.destroy(), other.destroy())
+
+
+@only_bubblewrap
+async def test_a_start_up_file_of_bash_is_under_the_limits_too(create):
+    sandbox = await create(processes=50, memory="128MB")
+    await sandbox.run("echo 'ulimit -Hu; ulimit -Hd' > /tmp/start", timeout=30)
+    assert (await sandbox.run("bash /tmp/start", timeout=30)).text == "50\n131072\n"
+    assert (await sandbox.run("true", timeout=30, env={"BASH_ENV": "/tmp/start"})).text == "50\n131072\n"
 
 
 @only_bubblewrap
