@@ -21,6 +21,7 @@ from opensandbox import Sandbox
 from opensandbox.adapters import AdapterFactory
 from opensandbox.config import ConnectionConfig
 from opensandbox.exceptions import SandboxApiException, SandboxConnectionException, SandboxException
+from opensandbox.models.execd import ExecutionHandlers, OutputMessage
 from opensandbox.models.sandboxes import (
     NetworkPolicy,
     NetworkRule,
@@ -66,7 +67,7 @@ _DAEMON_VARIABLES = {
     "TMPDIR": _DAEMON_FOLDER,
     # It adds what this file holds to each command's variables, the grader's included.
     "EXECD_ENVS": "/dev/null",
-    # It holds each answer open for this long, by default for a second.
+    # It holds each answer open for this long, by default for a second. No call waits for that, but its connection does.
     "EXECD_API_GRACE_SHUTDOWN": "50ms",
 }
 # The daemon reads the output by its path, so a file that the command removed is put back from our own descriptor.
@@ -337,8 +338,36 @@ class _Link(Link):
             path = f"{_DAEMON_FOLDER}/.sandloop-{secrets.token_hex(8)}"
             await self.write(path, script)
             script = f'script=$(<{path}) && rm {path} && eval "$script"'.encode()
-        execution = await self._sandbox.commands.run(f"exec {scripts.inline(_PRELUDE + script)}")
-        return "\n".join(line.text for line in execution.logs.stdout)
+        return await self._output_of(f"exec {scripts.inline(_PRELUDE + script)}")
+
+    async def _output_of(self, command: str) -> str:
+        """Returns at the daemon's last event, which from execd 1.0.2 follows all the output.
+
+        The SDK would wait for the daemon's sleep after that. Hanging up would cost the connection, so the stream is
+        read to its end in the background.
+        """
+        lines: list[str] = []
+        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        async def note_line(line: OutputMessage) -> None:
+            lines.append(line.text)
+
+        async def note_end(_: object) -> None:
+            if not ended.done():
+                ended.set_result(None)
+
+        handlers = ExecutionHandlers(
+            on_stdout=note_line, on_execution_complete=note_end, on_error=note_end, skip_accumulation=True
+        )
+        stream = self._backend.in_background(self._sandbox.commands.run(command, handlers=handlers))
+        try:
+            await asyncio.wait([ended, stream], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            stream.cancel()  # The daemon kills a command whose caller hangs up.
+            raise
+        if not ended.done():
+            stream.result()
+        return "\n".join(lines)
 
     async def write(self, path: str, data: bytes) -> bool:
         await self._sandbox.files.write_file(path, data, mode=600)

@@ -16,6 +16,7 @@ from aiohttp import web
 from sandloop.actors.errors import CreateFailedError, CredentialsError, ServiceError, ServiceFullError, TaskBrokenError
 from sandloop.actors.leases.sweep import sweep
 from sandloop.actors.records import Assignment, Outcome
+from sandloop.actors.sandboxes import opensandbox
 from sandloop.actors.sandboxes.protocol import SandboxSpec
 from tests.support.episodes import Rig
 from tests.support.processes import eventually
@@ -329,6 +330,35 @@ async def test_an_outage_of_two_thirds_of_a_lease_at_the_worst_moment_loses_no_e
     async with rig.worker() as worker:
         assert [episode.reward for episode in await start(worker, 4)] == [1] * 4
     assert rig.count("renew_failed") == rig.count("sandbox_created") == 4 and not service.remains(rig.run_id)
+
+
+async def test_no_call_waits_for_the_daemons_sleep_and_none_loses_output(create, monkeypatch):
+    """The daemon sleeps for longer than this test may take."""
+    monkeypatch.setitem(opensandbox._DAEMON_VARIABLES, "EXECD_API_GRACE_SHUTDOWN", "3600s")
+    async with asyncio.timeout(120):
+        sandbox = await create()
+        result = await sandbox.run("seq 100000; printf last; exit 3", timeout=30)
+        assert (result.exit_code, result.text) == (3, "".join(f"{n}\n" for n in range(1, 100001)) + "last")
+        assert await sandbox._link.execute(b"printf failed; exit 1") == "failed"
+        await sandbox.probe()
+        await sandbox.destroy()
+        await eventually(lambda: not sandbox._backend._background)
+
+
+async def test_the_daemons_sleep_is_short_and_the_connection_is_used_again_after_it(create, service):
+    ports = []
+
+    async def note_connection(request, forward):
+        ports.append(request.transport.get_extra_info("peername")[1])
+        return await forward(stream=True)
+
+    sandbox = await create()
+    assert service.creates[-1]["env"]["EXECD_API_GRACE_SHUTDOWN"] == "50ms"
+    meddling(service, command=note_connection)
+    for _ in range(4):
+        await eventually(lambda: not sandbox._backend._background)
+        await sandbox.probe()
+    assert len(ports) == 4 and len(set(ports)) == 1
 
 
 @pytest.mark.parametrize("turn", [1, 2], ids=["before a command", "before the submission"])

@@ -4,8 +4,8 @@
 It follows the Go source. A command inherits the daemon's folder and variables, and those in the file `EXECD_ENVS`. Its
 output goes to two files in `TMPDIR`, which stay there, and which are opened by path ten times a second: what a missing
 file held is lost. Output is sent as lines of text without their ends, with a ping every 3 s, and a failure is an
-`error` event. A client that hangs up kills the command's process group. The answer is held open for
-`EXECD_API_GRACE_SHUTDOWN`.
+`error` event. A client that hangs up kills the command's process group. All output comes before the last event, and
+after that event the answer is held open for `EXECD_API_GRACE_SHUTDOWN`, or for a second.
 """
 
 import contextlib
