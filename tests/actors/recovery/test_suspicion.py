@@ -108,7 +108,7 @@ def stopped_until(condition, numbers=(0,)):
     Observed.before_run = stop
 
 
-@pytest.mark.parametrize(("backend", "lease"), [("Unconnected", 3)], ids=["a renewal"])
+@pytest.mark.parametrize(("backend", "lease"), [("Unconnected", 3), ("Observed", 900)], ids=["renewal", "connection"])
 async def test_a_death_during_the_thinking_is_made_good_before_the_reply_and_before_the_destroy(backend, lease):
     async def die():
         send(0, signal.SIGKILL)
@@ -126,7 +126,8 @@ async def test_a_successor_that_dies_during_the_same_thinking_costs_no_restart()
         await eventually(lambda: has_run(1, FIRST), 20)
         send(1, signal.SIGKILL)
 
-    assert counts(await while_thinking(rig_for(lease=3), 1, die_twice).run(terminal_task())) == (1, 2, 2, 0)
+    episode = await while_thinking(rig_for(), 1, die_twice).run(terminal_task())
+    assert (episode.reward, episode.deaths, episode.restarts) == (1, 2, 0)
 
 
 async def test_a_replay_during_the_thinking_is_checked_like_any_other():
@@ -135,7 +136,7 @@ async def test_a_replay_during_the_thinking_is_checked_like_any_other():
             send(0, signal.SIGKILL)
             await eventually(lambda: has_run(1, FIRST), 20)
 
-    rig = rig_for(commands=(f"{FIRST}; head -c 9 /dev/urandom > data", SECOND, SUBMIT), lease=3)
+    rig = rig_for(commands=(f"{FIRST}; head -c 9 /dev/urandom > data", SECOND, SUBMIT))
     assert counts(await while_thinking(rig, 1, die_once).run(terminal_task())) == (1, 1, 0, 1)
 
 
@@ -145,8 +146,18 @@ async def test_a_death_that_no_call_meets_does_not_spare_a_policy_its_lowest_rew
         await eventually(lambda: not processes_of_sandboxes(Observed.made[0].id) and len(Observed.made) == 2, 20)
 
     env = {"max_turns": 2, "grade_at_limit": False}
-    rig = Rig(f"{__name__}:Observed", [fenced("echo $RANDOM$RANDOM"), "No command."], env=env, sandbox={"lease": 3})
+    rig = Rig(f"{__name__}:Observed", [fenced("echo $RANDOM$RANDOM"), "No command."], env=env)
     assert counts(await while_thinking(rig, 1, die).run(terminal_task())) == (0, 0, 0, 0)
+
+
+async def test_a_sandbox_that_its_own_limit_ends_during_the_thinking_gets_no_successor():
+    async def until_it_has_ended():
+        await eventually(lambda: not processes_of_sandboxes(Observed.made[0].id), 20)
+
+    hog = "(sleep 0.5; python3 -c 'import time; x = b\"x\" * (70 << 20); time.sleep(60)') &>/dev/null &"
+    rig = while_thinking(rig_for(commands=(f"{hog} {hog}", SUBMIT), memory="128MB"), 1, until_it_has_ended)
+    episode = await rig.run(terminal_task())
+    assert (episode.outcome, counts(episode), len(Observed.made)) == (Outcome.MEMORY_LIMIT, (0, 0, 0, 0), 1)
 
 
 async def test_a_frozen_sandboxs_successor_is_made_before_it_is_lost_and_replays_only_after_it_is_destroyed():
