@@ -21,15 +21,18 @@ import sys
 from sandloop.actors.images import namespaces
 from sandloop.actors.sandboxes.local import keeping
 from sandloop.actors.sandboxes.local.digest import Digester
-from sandloop.actors.sandboxes.local.supervisor import START_ANEW, Supervisor, drop_capabilities, signal
+from sandloop.actors.sandboxes.local.supervisor import START_ANEW, Supervisor, drop_capabilities
 from sandloop.actors.sandboxes.plain import roots
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from collections.abc import Callable
     from typing import Any, NoReturn
 
     from sandloop.actors.sandboxes.plain.roots import Layout
+else:
+    import _signal as signal  # The wrapper imports enum.
 
 MAX_REQUEST = 1 << 16
 _A_SIDE = namespaces.MOUNTS | namespaces.PIDS | namespaces.IPC

@@ -158,7 +158,7 @@ class PlainStarter:
         self._bwrap = [*as_user, bwrap, *_bwrap_options(layout, sources, python.executable)]
         self._python = python.executable
         modules = [(module.__name__, bytecode(python.executable, module.__file__)) for module in _MODULES]
-        self._program = marshal.dumps((modules, layout), MARSHAL_VERSION)
+        self._program = marshal.dumps((modules, dict(layout)), MARSHAL_VERSION)
         self._server: Process | None = None
         self._requests: socket.socket | None = None
         self._replacing = asyncio.Lock()
