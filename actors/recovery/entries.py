@@ -83,6 +83,7 @@ class Executed(BaseModel, frozen=True):
     began: float
     at: float
     result: CommandResult
+    left_running: bool
     digest: str
 
 
@@ -107,7 +108,8 @@ _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="k
 
 
 def pack(entry: Entry) -> bytes:
-    return bytes(msgpack.packb(entry.model_dump(), unicode_errors="surrogatepass"))
+    stored = entry.model_dump(exclude={"result": {"left_running"}})  # That stands beside the result.
+    return bytes(msgpack.packb(stored, unicode_errors="surrogatepass"))
 
 
 def frame(packed: bytes) -> bytes:

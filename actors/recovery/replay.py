@@ -92,7 +92,7 @@ class Ran:
 
     @classmethod
     def of(cls, command: Command, result: CommandResult, began: float, ended: float) -> "Ran":
-        command = replace(command, left_running=result.left_running)
+        command = replace(command, left_running=command.left_running or result.left_running)
         plain = not (result.timed_out or result.dropped or result.exit_code > 128 or starts_something(command))
         return cls(command, _hash_of(result), len(result.stdout) + len(result.stderr), began, ended, plain)
 

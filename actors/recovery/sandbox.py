@@ -16,7 +16,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self, TypeVar
 
@@ -180,7 +180,7 @@ class RecoveringSandbox:
         entry = Command(command, timeout, variables, max_output)
         if self._log.has_calls:
             logged = self._log.next_call(Executed, hash_of_command(entry))
-            ran = Ran.of(entry, logged.result, logged.began, logged.at)
+            ran = Ran.of(replace(entry, left_running=logged.left_running), logged.result, logged.began, logged.at)
             await self._take_as_done(ran, logged.digest)
             return logged.result
 
@@ -222,6 +222,7 @@ class RecoveringSandbox:
                 began=ran.began,
                 at=ran.ended,
                 result=result,
+                left_running=ran.command.left_running,
                 digest=digest,
             )
             self._log.add_call(executed)

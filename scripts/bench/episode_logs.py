@@ -49,7 +49,7 @@ def write_log(turns: int) -> tuple[list[bytes], float]:
         logprobs = -rng.exponential(size=SAMPLED_A_TURN).astype(np.float32)
         reply = Completion(ids[known : known + SAMPLED_A_TURN], logprobs, np.zeros(SAMPLED_A_TURN, np.int32), False)
         began = time.process_time()
-        log.add_call(Executed(asked=rng.bytes(16), began=0, at=1, result=result, digest="0" * 32))
+        log.add_call(Executed(asked=rng.bytes(16), began=0, at=1, result=result, left_running=False, digest="0" * 32))
         log.add_reply(turn, Request(ids[:known], SAMPLED_A_TURN), reply, "")
         seconds += time.process_time() - began
     return parts, seconds
