@@ -13,8 +13,9 @@ from tests.conftest import ROOT
 
 
 def examples(language):
-    """Those of docs/environments.md, by the file name in their first line."""
-    blocks = re.findall(rf"```{language}\n(# (\S+)\n.*?)```", (ROOT / "docs/environments.md").read_text(), re.DOTALL)
+    """Those of docs/environments.md and docs/agents.md, by the file name in their first line."""
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("environments.md", "agents.md"))
+    blocks = re.findall(rf"```{language}\n(# (\S+)\n.*?)```", pages, re.DOTALL)
     return {name: text for text, name in blocks}
 
 
