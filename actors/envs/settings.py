@@ -20,23 +20,31 @@ class EnvSettings(Settings):
 
     kind: Annotated[str, AfterValidator(lambda name: check_name(name, ENVIRONMENTS))] = Field(
         "auto",
-        description="`terminal`, `code`, `math`, `agent`, `openenv`, `reply` or `package.module:Name`. `auto` goes by "
-        "`agent`, `command` and `url`, and then by the tasks' format.",
+        description="The environment: `terminal`, `code`, `math`, `agent`, `openenv`, `reply` or "
+        "`package.module:Name`. `auto` chooses by whether `agent`, `command` or `url` is set, and "
+        "otherwise by the tasks' format.",
     )
     system_prompt: str | None = Field(None, description="Replaces the task's system message, or the default one.")
-    max_turns: int | None = Field(None, ge=1, description="Replies in an episode. Unset: the task's limit, else 64.")
+    max_turns: int | None = Field(
+        None, ge=1, description="How many replies an episode may have. Unset: the task's limit, or else 64."
+    )
     command_timeout: Duration | None = Field(
         None,
-        description="For one command or OpenEnv step (unset: 120 s), one test's call of a code answer (20 s), the "
-        "CPU time to compare a maths answer (10 s), or a whole agent, without its waits for the model (the task's "
-        "limit, else an hour). Also for a tool or `set_up` of your own (600 s).",
+        description="The time limit of one action. Unset: 120 s for a command or an OpenEnv step, 20 s for a test's "
+        "call of a code answer, 10 s of CPU time to compare a maths answer, and 600 s for your own tool "
+        "or `set_up`. For an agent it limits the whole run without the waits for the model, and is the "
+        "task's limit or else an hour.",
     )
     grader_timeout: Duration | None = Field(
-        None, description="For all the tests, and for a reward function. Unset: the task's, and at least 600 s."
+        None,
+        description="The time limit of a task's tests, and of a reward function. Unset: the task's, and at least 600 "
+        "s.",
     )
     episode_timeout: Duration = Field(6 * 3600, description="An episode that takes longer than this is excluded.")
     action_format: Literal["auto", "tools", "fenced"] = Field(
-        "auto", description="How the model gives commands. `auto` uses tool calls if its template's can be read back."
+        "auto",
+        description="How the model gives commands. `auto` uses tool calls if sandloop can parse the model's, and "
+        "otherwise fenced code blocks.",
     )
     on_malformed_call: Literal["tell", "end"] = Field(
         "tell", description="After a reply with no valid action: tell the model and go on, or end the episode."
@@ -45,42 +53,67 @@ class EnvSettings(Settings):
         True, description="Grade an episode that did not submit. Otherwise it gets the lowest reward."
     )
     breaker_timeouts: int = Field(
-        3, ge=0, description="Command timeouts in a row that end an episode with the lowest reward; 0 is off."
+        3,
+        ge=0,
+        description="After this many command timeouts in a row, an episode ends with the lowest reward. 0 turns that "
+        "off.",
     )
-    exclude_breaker_trips: bool = Field(False, description="Exclude such an episode instead of penalising it.")
-    exclude_timeouts: bool = Field(False, description="Exclude those, and also grader timeouts and missing rewards.")
+    exclude_breaker_trips: bool = Field(
+        False, description="Exclude an episode that `breaker_timeouts` ended, instead of giving it the lowest reward."
+    )
+    exclude_timeouts: bool = Field(
+        False, description="Exclude such episodes, and also those whose tests timed out or wrote no reward."
+    )
     replay: bool = Field(
         True,
-        description="Replay an episode that lost its sandbox, its worker or its job, to go on with it and to see if it "
-        "killed that sandbox. Turn it off for tasks with side effects outside the sandbox.",
+        description="Replay the commands of an episode that lost its sandbox, worker or job, so that it can go on. "
+        "The replay also shows whether it killed its own sandbox. Turn it off for tasks with side effects "
+        "outside the sandbox.",
     )
-    recoveries: int = Field(5, ge=0, description="Fresh sandboxes that an episode may use to go on where it was.")
+    recoveries: int = Field(5, ge=0, description="How many times an episode may go on where it was in a fresh sandbox.")
     restarts: int = Field(
-        1, ge=0, description="How often one that cannot be recovered starts again from its first turn."
+        1, ge=0, description="How many times an episode that cannot go on may start again from its first turn."
     )
     code_rewards: Literal["binary", "shaped"] = Field(
-        "binary", description="For `code`: 1 and 0, or +1 pass, -0.5 failed or raised, -1 does not parse."
+        "binary",
+        description="For `code`: `binary` gives 1 or 0. `shaped` gives 1 for a pass, -0.5 for a failure or an "
+        "exception, and -1 for code that does not parse.",
     )
     agent: Literal["opencode", "claude-code", "mini-swe-agent", "codex"] | None = Field(
-        None, description="For `agent`: `opencode`, `claude-code`, `mini-swe-agent` or `codex`. Else use `command`."
+        None,
+        description="For `agent`: `opencode`, `claude-code`, `mini-swe-agent` or `codex`. For any other, set "
+        "`command`.",
     )
-    agent_path: str | None = Field(None, description="Your copy of it on the workers' nodes. Unset: from `PATH`.")
+    agent_path: str | None = Field(
+        None,
+        description="The path of that agent's program on the workers' nodes. Unset: it is looked up on the `PATH`.",
+    )
     slim_agent: bool = Field(
         False, description="Give that agent a short prompt, only its shell tool, and no compaction."
     )
-    command: str | None = Field(None, description="For `agent`: any other, in bash. It gets the instruction on stdin.")
-    url: str | None = Field(None, pattern="^(http|ws)s?://[^/]", description="For `openenv`: the server.")
+    command: str | None = Field(
+        None, description="For `agent`: a bash command that starts your own agent. It gets the instruction on stdin."
+    )
+    url: str | None = Field(
+        None, pattern="^(http|ws)s?://[^/]", description="For `openenv`: the address of the server."
+    )
     step_rewards: Literal["sum", "by_turn"] = Field(
-        "sum", description="For `openenv`: every turn is trained on the steps' sum, or each step rewards its own turn."
+        "sum",
+        description="For `openenv`: `sum` trains every turn on the sum of the steps' rewards, and `by_turn` gives "
+        "each step's reward to its own turn.",
     )
     reward: Annotated[str, AfterValidator(check_own_name)] | None = Field(
-        None, description="A function, as `package.module:name`, that has the last word on each reward."
+        None, description="Your function that computes each episode's final reward, as `package.module:name`."
     )
     lowest_reward: float | None = Field(
-        None, description="What a policy's fault earns, and the least that any reward is. Unset: the environment's own."
+        None,
+        description="The lower bound of all rewards. An episode that fails by the model's own fault gets it. Unset: "
+        "the environment's own.",
     )
     highest_reward: float | None = Field(
-        None, description="What counts as a pass, and the most that any reward is. Unset: the environment's own."
+        None,
+        description="The upper bound of all rewards. An episode that gets it counts as a pass. Unset: the "
+        "environment's own.",
     )
     options: dict[str, Any] = Field({}, description="Settings for an environment of your own.")
 

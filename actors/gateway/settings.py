@@ -12,21 +12,34 @@ _BEHIND_A_PROXY = 8642
 class GatewaySettings(Settings):
     """Where the router listens for agents, and how their sandboxes reach it."""
 
-    host: str = Field("127.0.0.1", description="Where the driver listens for agents in remote sandboxes.")
+    host: str = Field(
+        "127.0.0.1",
+        description="The address on which the run listens for the model requests of agents in remote sandboxes.",
+    )
     port: int | None = Field(
-        None, ge=1, le=65535, description="Unset: the one in `public_url`, else 8642; without that URL, any free one."
+        None,
+        ge=1,
+        le=65535,
+        description="The port for those requests. Unset: the one in `public_url`, or else 8642. Without `public_url`, "
+        "any free port.",
     )
     public_url: str | None = Field(
-        None, pattern="^https?://[^/]", description="How remote sandboxes reach it, without `/v1`."
+        None,
+        pattern="^https?://[^/]",
+        description="The URL at which remote sandboxes reach that host and port, without `/v1`.",
     )
-    max_body: Size = Field(8 << 20, description="A larger request is refused.")
+    max_body: Size = Field(8 << 20, description="An agent's request that is larger than this is refused.")
 
     @field_validator("public_url")
     @classmethod
     def _without_version(cls, url: str | None) -> str | None:
-        if url is not None and urlsplit(url).port != 0:  # Reading the port checks it.
-            return url.rstrip("/").removesuffix("/v1")
-        return None
+        if url is None:
+            return None
+        try:
+            port = urlsplit(url).port
+        except ValueError:
+            raise ValueError("should be a URL with a host, and any port from 1 to 65535") from None
+        return None if port == 0 else url.rstrip("/").removesuffix("/v1")
 
     @property
     def listening_port(self) -> int:

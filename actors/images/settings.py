@@ -46,19 +46,24 @@ class ImageSettings(Settings):
 
     substitute: Annotated[dict[str, str], AfterValidator(_replacements)] = Field(
         {},
-        description="From a name, or a pattern such as `*`, to another image or to a tar of a root file system. "
-        "It applies to `FROM` too.",
+        description="A table that replaces images, also in `FROM` lines. A key is an image's name or a pattern such "
+        "as `*`. Its value is another image, or a tar of a root file system.",
     )
     registry: Annotated[str, AfterValidator(_a_registry)] | None = Field(
-        None, description="Where builds are pushed, as `host/path`. It is https unless it starts with `http://`."
+        None,
+        description="The registry to which builds are pushed, as `host/path`. It uses https unless it starts with "
+        "`http://`.",
     )
     cache_dir: Annotated[str, AfterValidator(_folder)] = Field(
-        "~/.cache/sandloop/images", description="Holds a node's images, the builder's state and the logs of builds."
+        "~/.cache/sandloop/images",
+        description="The folder in which each node keeps its images, the builder's state and the logs of builds.",
     )
-    disk: Size = Field(DEFAULT_DISK, description="Space for that folder, and for sandloop's images on a Docker host.")
-    parallel: int = Field(4, ge=1, description="Builds at one time on a node, and as many pulls.")
+    disk: Size = Field(
+        DEFAULT_DISK, description="The most disk space for that folder, and for sandloop's images on a Docker host."
+    )
+    parallel: int = Field(4, ge=1, description="How many builds a node runs at once. It runs as many pulls.")
     build_timeout: Duration | None = Field(
-        None, description="Deadline for one build. Unset: the task's own, else an hour."
+        None, description="The time limit of one build. Unset: the task's own, or else an hour."
     )
     host_network: bool = Field(
         False, description="Let the steps of a Dockerfile reach this machine's ports, as for a proxy that runs on it."

@@ -12,11 +12,13 @@ from sandloop.orchestrator.cli.launch_flags import (
     add_ray_flags,
 )
 
-_STATUS = "Exit status: 0 fine, 1 ran and failed, 2 bad input."
+_STATUS = "The exit status is 0 on success, 1 if the command ran and failed, and 2 for bad input."
 _SETTINGS = (
     "Any setting can follow as --section.key VALUE, such as --sandbox.backend nono. "
-    "`sandloop train quickstart --dry-run` prints the settings."
+    "`sandloop train quickstart --dry-run` shows which there are."
 )
+_CONFIG = "a TOML file of settings, or a built-in recipe: quickstart or quickstart-multiturn"
+_TASKS = "a task file, folder or archive, a Hub dataset, or a config that names the tasks"
 _FLAT_PRICE = "For a flat price, pass --sandbox.usd_per_hour with what one sandbox costs."
 
 
@@ -45,9 +47,7 @@ class _Commands:
         """`function` runs the command, and is written `module:name` within `cli/commands`."""
         parser = self._choices.add_parser(name, help=summary, description=summary, epilog=f"{more} {_STATUS}")
         # With a default, that of `launch ray` would undo a --json before `ray`.
-        parser.add_argument(
-            "--json", action="store_true", default=SUPPRESS, help="print one JSON object, and nothing else, on stdout"
-        )
+        parser.add_argument("--json", action="store_true", default=SUPPRESS, help="print the result as one JSON object")
         parser.set_defaults(function=function)
         return parser
 
@@ -57,7 +57,7 @@ def build_parser() -> ArgumentParser:
     parser = _Parser(
         prog="sandloop",
         description="Train language-model agents on episodes that run in sandboxes.",
-        epilog=f"Start with `sandloop train quickstart`. `sandloop COMMAND --help` has each one's flags. {_STATUS}",
+        epilog=f"Start with `sandloop train quickstart`. `sandloop COMMAND --help` explains a command. {_STATUS}",
     )
     parser.add_argument("--version", action="version", version=version("sandloop"))
     parser.set_defaults(json=False)
@@ -74,7 +74,7 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
-def _add_config(parser: ArgumentParser, summary: str = "a TOML file, quickstart or quickstart-multiturn") -> None:
+def _add_config(parser: ArgumentParser, summary: str = _CONFIG) -> None:
     parser.add_argument("config", nargs="?", metavar="CONFIG", help=summary)
 
 
@@ -83,8 +83,8 @@ def _add_environment(parser: ArgumentParser) -> None:
 
 
 def _add_runs(commands: _Commands) -> None:
-    train = commands.add("train", "training:train", "Train a model. The same command resumes the run.")
-    evaluate = commands.add("eval", "training:evaluate", "Score a model on tasks. The same command continues it.")
+    train = commands.add("train", "training:train", "Train a model. Run it again to resume after a stop.")
+    evaluate = commands.add("eval", "training:evaluate", "Score a model on tasks. Run it again to resume.")
     serve = commands.add("serve", "serving:serve", "Serve rollouts to other trainers over HTTP, until it is stopped.")
     for parser in (train, evaluate, serve):
         _add_config(parser)
@@ -93,51 +93,55 @@ def _add_runs(commands: _Commands) -> None:
 
 def _add_task_tools(commands: _Commands) -> None:
     check = commands.add(
-        "check", "tasks:check", "Test tasks: the reference solution must pass, and idling and cheats must fail."
+        "check", "tasks:check", "Check tasks: the solution must pass, and doing nothing or cheating must fail."
     )
     play = commands.add(
         "play",
         "tasks:play",
-        "Be the agent: run commands in a task's sandbox, then submit.",
-        f"Without -c, --answer or --episode, it reads from stdin. {_SETTINGS}",
+        "Try a task yourself: run commands in its sandbox, and see the reward.",
+        f"Without -c, --answer or --episode, it reads the commands or the answer from stdin. {_SETTINGS}",
     )
     for parser in (check, play):
-        parser.add_argument("tasks", metavar="TASKS", help="a task file, folder or archive, a Hub dataset, or a config")
+        parser.add_argument("tasks", metavar="TASKS", help=_TASKS)
         _add_environment(parser)
     check.add_argument("--task", action="append", default=[], metavar="ID", help="only this task; may be repeated")
     play.add_argument("--task", metavar="ID", help="which task (default: the first)")
     actions = play.add_mutually_exclusive_group()
     actions.add_argument(
-        "-c", dest="commands", action="append", default=[], metavar="CMD", help="one turn's command; may be repeated"
+        "-c", dest="commands", action="append", default=[], metavar="CMD", help="run this as one turn; may be repeated"
     )
-    actions.add_argument("--answer", metavar="FILE", help="the answer to a code task")
+    actions.add_argument("--answer", metavar="FILE", help="a file with your answer to a code or maths task")
     actions.add_argument("--episode", metavar="ID", help="replay an episode that is stored in --run.dir")
 
 
 def _add_images(commands: _Commands) -> None:
-    more = "`sandloop images ACTION --help` has each one's flags."
+    more = "`sandloop images ACTION --help` explains an action."
     actions = _Commands(commands.add("images", None, "Build, list or remove the images of tasks.", more), "ACTION")
-    build = actions.add("build", "images:build", "Build or pull the images of tasks. The same command resumes it.")
-    listing = actions.add("list", "images:list_", "List this machine's images and failed builds, or those of TASKS.")
-    prune = actions.add("prune", "images:prune", "Remove this machine's images that are not in use, or those of TASKS.")
+    build = actions.add("build", "images:build", "Build or pull the images that tasks need and that are missing.")
+    listing = actions.add(
+        "list", "images:list_", "List this machine's images and failed builds. TASKS narrows the list."
+    )
+    prune = actions.add(
+        "prune", "images:prune", "Remove the images that no run is using. With TASKS, remove only theirs."
+    )
     for parser in (build, listing, prune):
-        parser.add_argument("tasks", nargs="?", metavar="TASKS", help="as for `sandloop check`: tasks, or a config")
+        parser.add_argument("tasks", nargs="?", metavar="TASKS", help=_TASKS)
         parser.add_argument("--task", action="append", default=[], metavar="ID", help="only this task; may be repeated")
         _add_environment(parser)
 
 
 def _add_service_tools(commands: _Commands) -> None:
     doctor = commands.add(
-        "doctor", "sandboxes:doctor", "Test each step of the way to a sandbox, and say how to mend one that fails."
+        "doctor", "sandboxes:doctor", "Check that sandboxes work, step by step, and say how to fix what does not."
     )
     janitor = commands.add(
         "janitor",
         "sandboxes:janitor",
-        "List or destroy the sandboxes of a run or an app.",
-        f"Without --run or --app, it only lists those of sandbox.app. {_SETTINGS}",
+        "List or destroy the sandboxes that runs have left behind.",
+        f"Without --run or --app, it destroys nothing, and lists the sandboxes tagged with sandbox.app. {_SETTINGS}",
     )
     loadtest = commands.add(
-        "loadtest", "sandboxes:loadtest", "Put a sandbox service under the load of scripted episodes, and judge it."
+        "loadtest", "sandboxes:loadtest", "Run many scripted episodes, to see whether a sandbox service keeps up."
     )
     for parser in (doctor, janitor, loadtest):
         _add_config(parser)
@@ -146,18 +150,24 @@ def _add_service_tools(commands: _Commands) -> None:
         "--egress",
         default="example.com:443",
         metavar="HOST:PORT",
-        help="what the sandbox tries to reach (default: %(default)s)",
+        help="the address with which the sandbox's network is tested (default: %(default)s)",
     )
-    janitor.add_argument("--run", metavar="RUN", help="destroy this run's: its id, or its folder, whose settings apply")
-    janitor.add_argument("--app", metavar="NAME", help="destroy all of this app's, those of live runs too")
-    janitor.add_argument("--dry-run", action="store_true", help="list them, and destroy nothing")
+    janitor.add_argument(
+        "--run",
+        metavar="RUN",
+        help="destroy this run's sandboxes; give its folder, whose settings are then used, or its id",
+    )
+    janitor.add_argument(
+        "--app", metavar="NAME", help="destroy every sandbox with this sandbox.app tag, even those of running jobs"
+    )
+    janitor.add_argument("--dry-run", action="store_true", help="list the sandboxes, and destroy none")
     for flag in LOAD_FLAGS:
         loadtest.add_argument(flag.name, metavar=flag.metavar, default=flag.default, help=flag.help)
 
 
 def _add_readers(commands: _Commands) -> None:
     cost = commands.add(
-        "cost", "reports:cost", "Add up a run's sandbox-hours and dollars: used, idle and leaked.", _FLAT_PRICE
+        "cost", "reports:cost", "Show what a run's sandboxes cost, and how much of it was idle or leaked.", _FLAT_PRICE
     )
     failures = commands.add(
         "failures", "reports:failures", "Count what went wrong in runs, by kind, task, image and host.", ""
@@ -166,15 +176,21 @@ def _add_readers(commands: _Commands) -> None:
         "report", "reports:report", "Write one HTML page about a run, or one that compares several.", _FLAT_PRICE
     )
     failures.add_argument("runs", nargs="+", metavar="RUN", help="run folders, which are shown side by side")
-    cost.add_argument("run", metavar="RUN", help="a run folder, also that of a live or crashed run")
-    report.add_argument("runs", nargs="+", metavar="RUN", help="run folders, also those of live or crashed runs")
+    cost.add_argument("run", metavar="RUN", help="a run folder; the run may be going on or have crashed")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="run folders; the runs may be going on or have crashed")
     for parser in (cost, report):
-        parser.add_argument("--pricing", choices=("on-demand", "spot"), help="use list prices, not the run's own")
-    cost.add_argument("--cluster-usd-per-hour", metavar="USD", help="a flat price for all the sandboxes' nodes")
+        parser.add_argument(
+            "--pricing",
+            choices=("on-demand", "spot"),
+            help="use these list prices in place of the price that the run recorded",
+        )
+    cost.add_argument(
+        "--cluster-usd-per-hour", metavar="USD", help="what all the sandboxes' nodes together cost an hour"
+    )
     report.add_argument(
         "--output",
         metavar="FILE",
-        help="where to write the page (default: RUN/report.html or comparison.html)",
+        help="where to write the page (default: RUN/report.html, or comparison.html for several runs)",
     )
     report.add_argument("--tokenizer", metavar="PATH", help="the model's folder or tokenizer.json, if it has moved")
     only = report.add_argument_group("which episodes", "With any of these, the default output is RUN/selection.html.")
@@ -189,13 +205,18 @@ def _add_export(commands: _Commands) -> None:
     export = commands.add(
         "export", "export:export", "Write a run's episodes as chat rows for fine-tuning, or as ATIF trajectories.", ""
     )
-    export.add_argument("runs", nargs="+", metavar="RUN", help="the folders of trainings or evaluations")
+    export.add_argument("runs", nargs="+", metavar="RUN", help="the folders of training runs, evaluations or services")
     export.add_argument(
-        "--format", choices=("chat", "atif"), default="chat", help="a JSON Lines file (the default), or a folder"
+        "--format",
+        choices=("chat", "atif"),
+        default="chat",
+        help="chat (the default) writes a JSON Lines file, and atif a folder",
     )
     export.add_argument("--output", metavar="PATH", help="where to write (default: RUN/chat.jsonl or RUN/atif)")
-    export.add_argument("--force", action="store_true", help="replace an earlier export there")
-    only = export.add_argument_group("which episodes", "Excluded and tampered ones are left out, unless by --outcome.")
+    export.add_argument("--force", action="store_true", help="overwrite an earlier export")
+    only = export.add_argument_group(
+        "which episodes", "Excluded and tampered episodes are left out, unless --outcome names them."
+    )
     only.add_argument("--min-reward", type=float, metavar="X", help="only those with at least this reward")
     only.add_argument("--max-reward", type=float, metavar="X", help="only those with at most this reward")
     only.add_argument(
@@ -211,7 +232,7 @@ def _add_export(commands: _Commands) -> None:
     only.add_argument(
         "--source",
         choices=("training", "evaluation", "all"),
-        help="which of a training's episodes (default: training, so that held-out tasks stay held out)",
+        help="which episodes of a training run to take (default: training, so that held-out tasks stay held out)",
     )
 
 
@@ -219,17 +240,17 @@ def _add_dashboard(commands: _Commands) -> None:
     dashboard = commands.add(
         "dashboard",
         "reports:dashboard",
-        "Save a view of the runs' metrics in their wandb project.",
-        "--wandb.project NAME and --wandb.entity NAME say where.",
+        "Create a wandb dashboard for sandloop's metrics.",
+        "--wandb.project NAME and --wandb.entity NAME say where it is saved.",
     )
     _add_config(dashboard, "a TOML file, for its [wandb] section")
     dashboard.add_argument("--name", default="sandloop", help="the view's name (default: %(default)s)")
-    dashboard.add_argument("--replace", metavar="URL", help="put the panels in this saved view, in place of its own")
+    dashboard.add_argument("--replace", metavar="URL", help="replace the panels of this saved wandb view")
     dashboard.add_argument("--dry-run", action="store_true", help="print the panels, and send nothing")
 
 
 def _add_launch(commands: _Commands) -> None:
-    more = "`sandloop launch TARGET --help` has each one's flags."
+    more = "`sandloop launch TARGET --help` lists a target's flags."
     launch = commands.add("launch", None, "Submit a run to a Ray cluster or to Beaker.", more)
     targets = _Commands(launch, "TARGET")
     either = "A flag may be written with hyphens or underscores."
@@ -239,7 +260,7 @@ def _add_launch(commands: _Commands) -> None:
     beaker = targets.add("beaker", "launch:beaker", "Submit a run to Beaker.", epilog)
     add_beaker_flags(beaker)
     node = targets.add(
-        "node", "launch:node", "On each replica of a job: form the Ray cluster, run the commands, then sweep."
+        "node", "launch:node", "Run on each node of a job: join its Ray cluster, run the commands, and clean up."
     )
     node.epilog = f"{either} The first replica ends with its commands' exit status."
     add_node_flags(node)
@@ -250,6 +271,8 @@ def _add_grpo_fast(commands: _Commands) -> None:
         "grpo-fast", "training:grpo_fast", "Train from the flags and SWERL_* variables of open-instruct's grpo_fast.py."
     )
     parser.usage = "%(prog)s [--dry-run] [--json] FLAGS..."
-    add_in_both_spellings(parser, "--dry-run", action="store_true", help="print the same run as TOML, and stop")
+    add_in_both_spellings(
+        parser, "--dry-run", action="store_true", help="print these flags as a sandloop config, and start nothing"
+    )
     # It gets every word that the parser does not know.
     parser.set_defaults(grpo_fast_flags=[])

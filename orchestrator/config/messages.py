@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pydantic import ValidationError
 
 from sandloop.orchestrator.config.model import depth_of, sections, without_secrets
+from sandloop.orchestrator.tasks.wrong_values import requirement, wrong_value
 
 _UNREPRODUCIBLE = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
@@ -14,11 +15,21 @@ def unknown_setting(key: str) -> str:
     name = key.rpartition(".")[2].lower()
     if name in _UNREPRODUCIBLE:
         return f"{key}: only rollout.temperature may shape the sampling, because the learner must reproduce it."
-    known = [f"{section}.{field}" for section, kind in sections().items() for field in kind.model_fields]
-    same_name = [candidate for candidate in known if candidate.endswith("." + name)]
-    close = difflib.get_close_matches(key.lower(), [*known, *sections()], n=1, cutoff=0.85)
-    nearest = close or difflib.get_close_matches(key.lower(), same_name or [*known, *sections()], n=1, cutoff=0)
-    return f"{key}: no such setting. Did you mean {nearest[0]}?"
+    table = key.rpartition(".")[0].lower()
+    settings = [f"{section}.{field}" for section, kind in sections().items() for field in kind.model_fields]
+    known = [candidate for candidate in (*settings, *sections()) if candidate != table]
+    same_name = [candidate for candidate in settings if candidate.endswith("." + name)]
+    beside = list(sections()[table].model_fields) if table in sections() else []
+    meant = (
+        difflib.get_close_matches(key.lower(), known, cutoff=0.85)
+        or difflib.get_close_matches(key.lower(), same_name, cutoff=0)
+        or [f"{table}.{close}" for close in difflib.get_close_matches(name, beside, cutoff=0.7)]
+    )
+    if meant:
+        return f"{key}: no such setting. Did you mean {meant[0]}?"
+    if beside:
+        return f"{key}: no such setting. [{table}] has {', '.join(beside)}."
+    return f"{key}: no such setting. The sections are {', '.join(one for one in sections() if '.' not in one)}."
 
 
 def explain(error: ValidationError) -> tuple[str, str]:
@@ -40,15 +51,15 @@ def _explain_key(error: ValidationError, path: Sequence[object]) -> tuple[str, s
     key = ".".join(map(str, path[: depth_of(path)]))
     if first["type"] == "extra_forbidden":
         return key, unknown_setting(key)
-    if first["type"] == "missing":
-        return key, f"{key}: not set."
     if first["type"] == "model_type":
         return key, f"{key}: should be a table of settings, written [{key}]."
-    return key, f"{key}: {problem_with_value(error)}"
+    if first["type"] == "value_error" and key in sections():
+        return key, f"{requirement(first)}."  # A check across a section names its own keys.
+    is_of_an_item = any(isinstance(part, int) for part in path)
+    return key, f"{key}: {'each item ' if is_of_an_item else ''}{problem_with_value(error)}"
 
 
 def problem_with_value(error: ValidationError) -> str:
-    """pydantic's first complaint, shortened to follow a key or a flag."""
+    """The first thing that is wrong, as a sentence to follow a key or a flag."""
     first = error.errors()[0]
-    problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
-    return f"{problem}, not {without_secrets(first['input'])!r}."
+    return wrong_value(first, without_secrets(first["input"]))

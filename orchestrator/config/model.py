@@ -1,9 +1,10 @@
 """All of a run's settings, by section."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_origin
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from sandloop.actors.engines.settings import EngineSettings
 from sandloop.actors.envs.settings import EnvSettings
@@ -35,12 +36,19 @@ OWN_SECTIONS = ("tasks", "env", "sandbox", "pool")
 class EnvironmentSettings(Settings):
     """One of several environments. Its four tables start from the run's own."""
 
-    name: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,29}$")
+    name: str
     weight: float = Field(1, gt=0)
     tasks: TaskSettings = TaskSettings()
     env: EnvSettings = EnvSettings()
     sandbox: SandboxSettings = SandboxSettings()
     pool: PoolSettings = PoolSettings()
+
+    @field_validator("name")
+    @classmethod
+    def _fits_in_tags_and_metrics(cls, name: str) -> str:
+        if not re.fullmatch("[A-Za-z][A-Za-z0-9_-]{0,29}", name):
+            raise ValueError("should be a letter and then at most 29 letters, digits, hyphens or underscores")
+        return name
 
 
 class Config(Settings):

@@ -108,7 +108,8 @@ def _split_for_evaluation(config: Config) -> tuple[list[Task], list[Task]]:
         _, tasks = hold_out(tasks, config.eval)
     if not tasks:
         raise BadInputError(
-            f"eval.held_out_only: a share of {config.eval.held_out_share} of {config.tasks.path} is no task at all."
+            f"eval.held_out_only: {config.tasks.path} has too few tasks for a share of {config.eval.held_out_share} to "
+            "hold one. Raise eval.held_out_share, or turn eval.held_out_only off."
         )
     return [], tasks
 
@@ -149,17 +150,25 @@ def refuse_tasks_of_another_kind(env: EnvSettings, tasks: Sequence[Task]) -> Non
     one_of_each_kind = {task.kind: task for task in tasks}
     for task in one_of_each_kind.values():
         if not env.takes(task.kind):
-            raise BadInputError(f"env.kind: the run's environment is {kind}, but task {task.id} is for {task.kind}.")
+            raise BadInputError(
+                f"env.kind: the run's environment is {kind}, but task {task.id} is for {task.kind}. Change env.kind, "
+                "or give each kind of task its own [[environments]]."
+            )
     for task in tasks:
         if not task.messages and env.traits.needs_prompt:
-            raise BadInputError(f'Task {task.id} has no "prompt" or "messages" column (found: {", ".join(task.data)}).')
+            raise BadInputError(
+                f"Task {task.id} has no prompt. Its row has values only in {', '.join(task.data)}. "
+                'Add a "prompt" or "messages" column, or fill in any column that is null.'
+            )
 
 
 def _with_kind(config: Config, kind: str) -> Config:
     env = config.env.model_copy(update={"kind": kind})
     for name, owner in SETTING_OWNERS.items():
         if getattr(env, name) and name not in env.traits.own_settings:
-            raise BadInputError(f"env.{name}: it is for the {owner} environment, and env.kind is {kind}.")
+            raise BadInputError(
+                f"env.{name}: it is for the {owner} environment, and env.kind is {kind}. Remove it, or change env.kind."
+            )
     return config.model_copy(update={"env": env})
 
 
@@ -195,7 +204,10 @@ def _plan(config: Config, split: Split, download: bool = True) -> Plan:
         server = "the vLLM server" if config.engine.traits.has_tokens else "the API, which usually ends with /v1"
         raise BadInputError(f"engine.url: not set. Give the address of {server}.")
     if config.environments and config.eval.path:
-        raise BadInputError("eval.path: with [[environments]], each is evaluated on a share of its own tasks.")
+        raise BadInputError(
+            "eval.path: with [[environments]], each is evaluated on a share of its own tasks. Remove it, and set "
+            "eval.held_out_share."
+        )
     all_train_tasks: list[Task] = []
     all_eval_tasks: list[Task] = []
     unread: list[str] = []

@@ -21,14 +21,18 @@ _SLOTS_A_WORKER = 256
 class PoolSettings(Settings):
     """How many episodes run at once, and on how many env workers."""
 
-    size: int = Field(64, ge=1, le=1_000_000, description="Episodes, and so sandboxes, at one time.")
-    workers: int | None = Field(None, ge=1, description="Env workers that share them. Unset: one for each 256.")
-    retries: int = Field(2, ge=0, description="How often an episode moves to another worker after its own died.")
+    size: int = Field(64, ge=1, le=1_000_000, description="How many episodes run at once. Each has its own sandbox.")
+    workers: int | None = Field(
+        None, ge=1, description="How many worker processes share those episodes. Unset: one for each 256."
+    )
+    retries: int = Field(
+        2, ge=0, description="How many times an episode may move to another worker after its own has died."
+    )
     worker_timeout: Duration = Field(120, description="A worker that is silent for this long is killed and replaced.")
     hang_after: Duration = Field(
         60,
-        description="No episode is taken for hung until it has made no progress for this long, and for several times "
-        "as long as the slowest one took.",
+        description="An episode counts as hung only after it has made no progress for this long, and for several "
+        "times as long as the slowest episode took.",
     )
 
     @property
@@ -45,39 +49,59 @@ class CheckpointSettings(Settings):
     """When checkpoints are saved, and how a run goes back to one."""
 
     enabled: bool = Field(True, description="Save checkpoints: on schedule, at the end, and when the run is stopped.")
-    every: int = Field(50, ge=0, description="Steps between checkpoints; 0 leaves it to `interval`.")
+    every: int = Field(50, ge=0, description="Training steps between checkpoints. With 0, only `interval` applies.")
     interval: Duration = Field(
-        1800, description="Time between checkpoints. If no step has ended since the last, only work in flight is saved."
+        1800,
+        description="Time between checkpoints. If no step has ended since the last one, only the untrained episodes "
+        "are saved.",
     )
-    keep: int = Field(2, ge=1, description="How many stay. An old one goes only once the new one is whole.")
+    keep: int = Field(
+        2, ge=1, description="How many checkpoints are kept. An old one is removed only once the new one is complete."
+    )
     grace: Delay = Field(120, description="How long Ctrl-C or SIGTERM waits for a training step, in order to save it.")
     resumes: int = Field(
-        3, ge=0, description="How often a run resumes by itself from one checkpoint, if a learner or Ray is lost."
+        3,
+        ge=0,
+        description="How many times a run may resume by itself from the same checkpoint, if a learner or Ray is lost.",
     )
 
 
 class RunSettings(Settings):
     """What the run is called, where it is kept, and how long it goes on."""
 
-    name: str = Field("run", pattern=r"^[^/\x00]+$", description="Unset: the name of the config file.")
+    name: str = Field("run", description="Names the run and its folder. Unset: the name of the config file.")
     dir: str | None = Field(None, description="The run folder. Unset: `runs/<name>`.")
-    steps: int = Field(100, ge=1, description="Training steps.")
+    steps: int = Field(100, ge=1, description="How many training steps to take.")
     seed: int = Field(0, ge=0, description="Seeds the order of tasks and the sampling.")
     accept_changes: bool = Field(
         False, description="Resume even though settings or tasks have changed. Each change is recorded at its step."
     )
     init_from: str | None = Field(
         None,
-        description="Start a new run from this checkpoint, or the last one of this run folder, with its optimiser and "
-        "reference model.",
+        description="A checkpoint to start a new run from, with its optimiser and reference model. A run folder "
+        "stands for its last checkpoint.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` uses GPUs if the cluster has any.")
     export_every: int = Field(0, ge=0, description="Steps between model exports. The last step is always exported.")
     wait_for_nodes: Delay = Field(30, description="How long a cluster may take to answer, or to grow large enough.")
-    phase_timeout: Duration = Field(2 * 3600, description="Deadline for the start, one step, export or checkpoint.")
-    max_episodes_size: Size | None = Field(
-        None, description="The oldest files of `episodes/` are removed to keep it within this. Unset: all stay."
+    phase_timeout: Duration = Field(
+        2 * 3600, description="The run stops if its start, a step, an export or a checkpoint takes longer than this."
     )
+    max_episodes_size: Size | None = Field(
+        None,
+        description="The oldest files of `episodes/` are removed to keep it within this size. Unset: all are kept.",
+    )
+
+    @field_validator("name")
+    @classmethod
+    def _names_a_folder(cls, name: str) -> str:
+        if not name:
+            raise ValueError("should not be empty. Give a name such as my-run, or leave the setting out")
+        if "/" in name:
+            raise ValueError(f"{name!r} has a slash, which a folder's name cannot. To choose the path, set run.dir")
+        if "\0" in name:
+            raise ValueError("should not have a NUL character")
+        return name
 
     @property
     def folder(self) -> Path:
@@ -87,17 +111,26 @@ class RunSettings(Settings):
 class GrpoSettings(LossSettings):
     """How groups are sampled and compared, on top of the settings of the loss."""
 
-    prompts_per_step: int = Field(8, ge=1, description="Groups in a batch. A group is the episodes of one task.")
-    samples_per_prompt: int = Field(8, ge=2, description="Episodes in a group.")
-    async_steps: int = Field(1, ge=0, description="How many steps ahead of training groups may start; 0 is on-policy.")
+    prompts_per_step: int = Field(
+        8, ge=1, description="How many groups a training step takes. A group is the episodes of one task."
+    )
+    samples_per_prompt: int = Field(8, ge=2, description="How many episodes a group has.")
+    async_steps: int = Field(
+        1, ge=0, description="How many steps ahead of training the sampling may run. 0 is on-policy."
+    )
     max_staleness: int | None = Field(
-        None, ge=0, description="Steps by which a group's oldest token may lag. Unset: 4 times `async_steps`."
+        None,
+        ge=0,
+        description="A group is dropped if the weights that began it are more than this many steps old. Unset: 4 "
+        "times `async_steps`.",
     )
     advantage: AdvantageForm = Field(
-        "centered", description="Reward minus the group's mean; `standard` divides by the spread, `maxrl` by the mean."
+        "centered",
+        description="`centered` is the reward minus the group's mean. `standard` also divides by the standard "
+        "deviation, and `maxrl` by the mean.",
     )
     turn_discount: float = Field(
-        1, ge=0, le=1, description="How much of a turn's reward counts for the turn before it. 0 keeps it to its own."
+        1, ge=0, le=1, description="How much of a turn's reward also counts for the turn before it. With 0, none does."
     )
     algorithm: str = Field("grpo", description="What turns rewards into advantages: `grpo`, or `package.module:Name`.")
     algorithm_options: dict[str, Any] = Field({}, description="Keyword arguments for an algorithm of your own.")
@@ -110,22 +143,27 @@ class GrpoSettings(LossSettings):
     pilot: int | None = Field(
         None,
         ge=0,
-        description="Episodes that `pass_rate` runs before the rest of a group, where that pays; 0 is never. Unset: "
-        "the square root of the group's size.",
+        description="The `pass_rate` sampler may run this many of a group's episodes first, to see whether the rest "
+        "are worth running. 0 turns that off. Unset: the square root of the group's size.",
     )
-    active_sampling: bool = Field(True, description="Replace groups whose rewards are all equal.")
+    active_sampling: bool = Field(
+        True, description="Replace groups whose rewards are all equal, since they teach nothing."
+    )
     max_resampling: float = Field(
         4,
         ge=0,
-        description="Batches' worth of groups that one step may replace. Further ones fill it, with no advantage.",
+        description="How many batches of such groups one step may replace. Further ones fill the batch, with no "
+        "advantage.",
     )
     mask_infra_failed: bool = Field(
-        True, description="If false, an excluded episode counts as reward 0, as in grpo_fast."
+        True,
+        description="Leave an episode that the infrastructure ended out of its group. If false, it counts as reward "
+        "0, as in grpo_fast.",
     )
     max_idle_steps: int = Field(
-        10, ge=1, description="Stop after this many steps in a row in which no group has spread."
+        10, ge=1, description="Stop after this many steps in a row in which every group's rewards were all equal."
     )
-    outage_timeout: Duration = Field(1800, description="Stop when every group has been excluded for this long.")
+    outage_timeout: Duration = Field(1800, description="Stop when failures have excluded every group for this long.")
 
     @field_validator("algorithm")
     @classmethod
@@ -142,13 +180,18 @@ class GrpoSettings(LossSettings):
     @model_validator(mode="after")
     def _nothing_is_set_in_vain(self) -> Self:
         if self.algorithm_options and ":" not in self.algorithm:
-            raise ValueError("algorithm_options are for an algorithm of your own")
+            raise ValueError(
+                "grpo.algorithm_options: these are for an algorithm of your own. Name one in grpo.algorithm, or "
+                "remove them"
+            )
         if self.sampler_options and ":" not in self.sampler:
-            raise ValueError("sampler_options are for a sampler of your own")
+            raise ValueError(
+                "grpo.sampler_options: these are for a sampler of your own. Name one in grpo.sampler, or remove them"
+            )
         if self.pilot and not (self.pilot_size and self.sampler in ("auto", "pass_rate")):
             raise ValueError(
-                "pilot should be at least 2 and less than samples_per_prompt, and needs active_sampling, the pass_rate "
-                "sampler and the grpo algorithm"
+                "grpo.pilot should be at least 2 and less than grpo.samples_per_prompt. It also needs "
+                "grpo.active_sampling, the pass_rate sampler and the grpo algorithm. Set it to 0 for no pilot"
             )
         return self
 
@@ -172,18 +215,33 @@ class EvalSettings(Settings):
     """Which tasks are held out, and when and how they are run."""
 
     path: str | None = Field(
-        None, description="Held-out tasks. Unset: the built-in tasks' own, else a share of `tasks.path`."
+        None,
+        description="The tasks to evaluate on. Unset: the built-in tasks' own held-out set, or else a share of "
+        "`tasks.path`.",
     )
     split: str = Field("test", description="Which files to read if `eval.path` is a dataset with several splits.")
-    held_out_share: float = Field(0.05, ge=0, lt=1, description="That share, rounded down. It is never trained on.")
+    held_out_share: float = Field(
+        0.05,
+        ge=0,
+        lt=1,
+        description="The share of `tasks.path` that is held out and never trained on. The number of tasks is rounded "
+        "down.",
+    )
     max_tasks: int = Field(128, ge=1, description="The most tasks that this share may have.")
     every: int = Field(
-        10, ge=0, description="Steps between evaluations, besides the first and the last; 0 turns them all off."
+        10,
+        ge=0,
+        description="Steps between evaluations. A run also evaluates at its start and its end. 0 turns all of them "
+        "off.",
     )
-    samples: int = Field(1, ge=1, le=4096, description="Episodes for each task.")
-    temperature: float | None = Field(None, ge=0, description="0 is greedy. Unset: `rollout.temperature`.")
+    samples: int = Field(1, ge=1, le=4096, description="How many episodes are run for each task.")
+    temperature: float | None = Field(
+        None, ge=0, description="The sampling temperature of evaluations. 0 is greedy. Unset: `rollout.temperature`."
+    )
     episode_timeout: Duration | None = Field(
-        None, description="An episode that takes longer is left out. Unset: only one that hangs is."
+        None,
+        description="An episode that takes longer is left out of the score. Unset: only episodes that hang are left "
+        "out.",
     )
     max_excluded: float = Field(
         0.25, ge=0, le=1, description="An evaluation that loses more than this share of its episodes has no score."
@@ -200,9 +258,11 @@ class ServeSettings(Settings):
     """Where `sandloop serve` listens, and what its clients may ask for."""
 
     host: str = Field(
-        "127.0.0.1", min_length=1, description="Anywhere but on loopback, `SANDLOOP_API_KEY` must be set."
+        "127.0.0.1",
+        min_length=1,
+        description="The address to listen on. Any address but loopback needs `SANDLOOP_API_KEY`.",
     )
-    port: int = Field(8700, ge=0, le=65535, description="0 takes a free one.")
+    port: int = Field(8700, ge=0, le=65535, description="The port to listen on. 0 takes any free port.")
     models: list[str] = Field(
         [],
         description="The models that clients may register a server for, besides `model.name`: folders, Hub names, or "
@@ -212,13 +272,16 @@ class ServeSettings(Settings):
     queue_size: int | None = Field(
         None,
         ge=1,
-        description="Unfinished episodes that a client may have. Unset: 4 for each slot, and at least 1,024.",
+        description="How many unfinished episodes a client may have. Unset: 4 times `pool.size`, and at least 1,024.",
     )
-    max_clients: int = Field(64, ge=1, description="Clients that one key may have registered.")
+    max_clients: int = Field(64, ge=1, description="How many clients one API key may register.")
     max_request_size: Size = Field(
-        16 << 20, description="Of a request's body. A task that it brings may unpack to 4 times this."
+        16 << 20,
+        description="The largest request body. A task that is sent in a request may unpack to 4 times this size.",
     )
-    max_brought_size: Size = Field(1 << 30, description="Of all the tasks that a client's unfinished rollouts brought.")
+    max_brought_size: Size = Field(
+        1 << 30, description="The total size of the tasks that a client may send with its unfinished rollouts."
+    )
     keep_results: Duration = Field(86400, description="How long a result can be fetched, and its id stays taken.")
     save_every: Duration = Field(60, description="Time between saves of the work in flight, and of `episodes/`.")
     drain: Delay = Field(60, description="How long Ctrl-C or SIGTERM waits for running rollouts.")
@@ -228,7 +291,7 @@ class WandbSettings(Settings):
     """Whether and where metrics go to wandb."""
 
     enabled: bool = Field(False, description="Send metrics to wandb. Its own variables, such as `WANDB_MODE`, apply.")
-    project: str | None = Field(None, description="Unset: `WANDB_PROJECT`, else `sandloop`.")
+    project: str | None = Field(None, description="The wandb project. Unset: `WANDB_PROJECT`, or else `sandloop`.")
     entity: str | None = Field(None, description="The team or user that owns the project.")
     exit_timeout: Delay = Field(30, description="How long the end of a run waits for wandb.")
 
@@ -241,9 +304,12 @@ class WatchdogSettings(Settings):
     """When a long wait is reported, and when a silent part is given up."""
 
     stall_after: Duration = Field(
-        1800, description="After this long in one phase, and each time again, stacks are dumped."
+        1800,
+        description="The stacks of all processes are printed each time that one phase of a run has lasted this long.",
     )
     report_interval: Duration = Field(120, description="How often a long phase says what it is waiting for.")
     silent_after: Duration = Field(
-        180, description="A learner, or Ray's GCS, that does not answer for this long is given up, and the run resumes."
+        180,
+        description="A learner or Ray's head (its GCS) that does not answer for this long counts as lost, and the run "
+        "resumes.",
     )

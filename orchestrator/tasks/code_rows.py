@@ -19,6 +19,10 @@ _ANSWER_FORM = "Give the whole code in one ```python block."
 _CALLS_A_FUNCTION = {"stdin": False, "stdin_stdout": False, "functional": True, "function_call": True}
 # The data set's grader has numpy, and a sandbox may not. To exclude an answer that needs it would be a way out of a 0.
 _LIBRARIES = "Only the standard library is sure to be installed."
+_FORMS_OF_TESTS = (
+    '"tests" must be a list of cases, each with an "input" and an "output", or an object whose inputs and outputs are '
+    "lists of the same length"
+)
 
 _CONTEST_PACKAGES = {"np": "numpy", "pd": "pandas"}
 
@@ -214,6 +218,8 @@ def _is_functional(row: Row, case: dict[str, Any], names_a_function: bool) -> bo
 def _deepcoder_cases(row: Row) -> tuple[list[list[Any]], str, Rules]:
     """The cases, the function that they call (empty if they use stdin), and whose rules compare the results."""
     raw = row.nested("tests", parse_int=_whole_number)
+    if not raw:
+        raise row.error('"tests" is empty')
     name = row.table(row.nested("metadata")).get("func_name")
     rules: Rules = "taco"
     try:
@@ -221,7 +227,7 @@ def _deepcoder_cases(row: Row) -> tuple[list[list[Any]], str, Rules]:
             raw = row.table(raw)
             name = raw.get("fn_name") or name
             if not all(isinstance(raw[key], list) for key in ("inputs", "outputs")):
-                raise TypeError("inputs and outputs must be lists")
+                raise TypeError
             pairs = list(zip(raw["inputs"], raw["outputs"], strict=True))
             functional = bool(name)
         else:
@@ -237,8 +243,10 @@ def _deepcoder_cases(row: Row) -> tuple[list[list[Any]], str, Rules]:
             cases = [_call_case(given, expected) for given, expected in pairs]
         else:
             cases = [[_stream(given), _stream(expected)] for given, expected in pairs]
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise row.error(f'"tests" must be {{inputs, outputs}} or a list of {{input, output}} ({error!r})') from None
+    except KeyError as error:
+        raise row.error(f'{_FORMS_OF_TESTS}. It has no "{error.args[0]}"') from None
+    except (IndexError, TypeError, ValueError, AttributeError, RecursionError):
+        raise row.error(_FORMS_OF_TESTS) from None
     if not cases:
         raise row.error('"tests" has no case')
     if not functional:

@@ -21,6 +21,7 @@ from pydantic import (
 from sandloop.actors.errors import BadInputError
 from sandloop.actors.settings import Size
 from sandloop.orchestrator.tasks.text import parse_toml
+from sandloop.orchestrator.tasks.wrong_values import wrong_value
 
 MAIN_SERVICE = "main"
 
@@ -231,4 +232,6 @@ def read_task_file(data: bytes, where: str) -> TaskFile:
         return TaskFile.model_validate(parse_toml(data, where))
     except ValidationError as error:
         first = error.errors()[0]
-        raise BadInputError(f"{where}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        # Where a key may have several types, pydantic's path ends with the first that it tried.
+        key = ".".join(str(part) for part in first["loc"] if part not in ("str", "float"))
+        raise BadInputError(f"{where}: {key}: {wrong_value(first, first['input'])}") from None

@@ -29,14 +29,14 @@ def read_rows(path: Path, settings: TaskSettings) -> Iterator[Row]:
         if all(isinstance(item, str) and not item.strip() for item in fields.values()):
             continue
         if all(isinstance(item, dict) and "0" in item for item in fields.values()):
-            raise BadInputError(f'{where}: this is a table by column. Give pandas\' to_json orient="records".')
+            raise BadInputError(f'{where}: this is a table by column. Write it with to_json(orient="records").')
         empty = tuple(name for name in map(str.lower, map(str.strip, value or {})) if name not in fields)
         yield Row(fields, where, f"{path.name.split('.')[0]}-{next(numbers)}", empty)
 
 
 def _refuse_too_many(rows: int, path: Path) -> None:
     if rows > _MAX_ROWS:
-        raise BadInputError(f"{path}: has more than {_MAX_ROWS:,} rows.")
+        raise BadInputError(f"{path}: has more than {_MAX_ROWS:,} rows. Split it, and give a part.")
 
 
 def _values(path: Path, settings: TaskSettings) -> Iterator[tuple[str, Any]]:

@@ -15,7 +15,7 @@ from sandloop.orchestrator.tasks.settings import TaskSettings
 from sandloop.orchestrator.tasks.swe_rows import SWE_COLUMNS, swe_task
 from sandloop.orchestrator.tasks.task_folders import TaskFolder, tmax_task
 
-_OTHER_ROWS = "Other rows need env.reward or an env.kind of your own"
+_OTHER_ROWS = "To grade rows of your own kind, set env.reward or env.kind"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class RowFormat:
     """One kind of row: how it is recognised, and how it becomes a task."""
 
     words: str
-    """For the error about a row of no known format."""
+    """Its name and its columns, for the error about a row of no known format. Empty to leave it out of that."""
     read: Callable[[Row, RowSource], Task]
     columns: tuple[set[str], ...] = ()
     """A row that has all the columns of one of these sets is of this format. One that has some is told the rest."""
@@ -73,47 +73,47 @@ def _tmax(row: Row, source: RowSource) -> Task:
 # The first that fits a row reads it.
 ROW_FORMATS = (
     RowFormat(
-        "Maths rows with columns of other names need tasks.question_column and tasks.answer_column",
+        "",
         lambda row, source: maths_rows.question_task(row, source.settings),
         recognises=lambda row, source: maths_rows.names_columns(source.settings),
     ),
     RowFormat(
-        "HumanEval rows have prompt, test and entry_point",
+        "HumanEval (prompt, test, entry_point)",
         _code(humaneval_task),
         columns=({"prompt", "test", "entry_point"},),
     ),
     RowFormat(
-        "MBPP, prompt and test_list",
+        "MBPP (prompt, test_list)",
         _code(mbpp_task),
         columns=({"prompt", "test_list"}, {"text", "test_list"}),
     ),
-    RowFormat("DeepCoder, problem and tests", _code(deepcoder_task), columns=({"problem", "tests"},)),
+    RowFormat("DeepCoder (problem, tests)", _code(deepcoder_task), columns=({"problem", "tests"},)),
     RowFormat(
-        "SWE, instance_id, repo, patch, FAIL_TO_PASS and PASS_TO_PASS",
+        "SWE (instance_id, repo, patch, FAIL_TO_PASS, PASS_TO_PASS)",
         _code(swe_task),
         columns=(SWE_COLUMNS,),
     ),
     RowFormat(
-        "packed task folders, path and task_binary",
+        "packed task folders (path, task_binary)",
         lambda row, source: packed_task(row, source.unpacker, source.settings),
         recognises=lambda row, source: "task_binary" in row.fields,
     ),
     RowFormat(
-        "verl, prompt and reward_model",
+        "verl (prompt, reward_model)",
         lambda row, source: maths_rows.verl_task(row),
         recognises=_maths(maths_rows.is_verl_row),
     ),
     RowFormat(
-        "RLVR, messages, ground_truth and dataset",
+        "RLVR (messages, ground_truth, dataset)",
         lambda row, source: maths_rows.rlvr_task(row),
         recognises=_maths(maths_rows.is_rlvr_row),
     ),
     RowFormat(
-        "GSM8K and MATH, question or problem, and answer",
+        "GSM8K and MATH (question or problem, answer)",
         lambda row, source: maths_rows.question_task(row, source.settings),
         recognises=_maths(maths_rows.is_question_row),
     ),
-    RowFormat("tmax, messages and env_config", _tmax, recognises=_is_tmax),
+    RowFormat("tmax (messages, env_config)", _tmax, recognises=_is_tmax),
 )
 
 
@@ -135,15 +135,22 @@ def _known_task(row: Row, source: RowSource) -> Task | None:
 
 
 def _unknown_format(row: Row) -> BadInputError:
-    if "messages" in row.fields:
+    names = [*row.fields, *row.empty]
+    found = f"(found: {', '.join(names)})"
+    if "messages" in names and "env_config" in names:
         return row.error(f"tmax rows need their task folders, and no {TASK_DATA} lies beside them. Set tasks.folders")
+    if "messages" in names:
+        return row.error(f"it has messages but no tests {found}. {_OTHER_ROWS}. If it is from tmax, set tasks.folders")
     # Of formats that share as many columns with the row, the smallest lacks the fewest.
     every = sorted((columns for row_format in ROW_FORMATS for columns in row_format.columns), key=len)
-    nearest = max(every, key=lambda columns: len(columns & row.fields.keys()))
-    found = f"(found: {', '.join(row.fields)})"
-    if nearest & row.fields.keys() == {"prompt"}:
+    nearest = max(every, key=lambda columns: len(columns.intersection(names)))
+    shared = nearest.intersection(names)
+    if shared == {"prompt"}:
         return row.error(f"it has no tests {found}. Such rows need env.reward or an env.kind of your own")
-    if nearest & row.fields.keys():
-        return row.error(f'no "{min(nearest - row.fields.keys())}" column {found}. {_OTHER_ROWS}')
-    known = "; ".join(row_format.words for row_format in ROW_FORMATS)
-    return row.error(f"not a known kind of task {found}. {known}. {_OTHER_ROWS}")
+    if shared and shared != nearest:
+        return row.error(f'no "{min(nearest - shared)}" column {found}. Add it, or rename a column. {_OTHER_ROWS}')
+    known = ", ".join(row_format.words for row_format in ROW_FORMATS if row_format.words)
+    return row.error(
+        f"not a known kind of task {found}. For maths questions, name their columns in tasks.question_column and "
+        f"tasks.answer_column. {_OTHER_ROWS}. The known kinds are {known}"
+    )

@@ -52,8 +52,10 @@ class Row:
 
     def text(self, name: str, default: str | None = None) -> str:
         value = self.fields.get(name, default)
-        if not isinstance(value, str) or (default is None and not value.strip()):
-            raise self.error(f'"{name}" must be text that is not empty')
+        if not isinstance(value, str | None):
+            raise self.error(f'"{name}" must be text, not {value!r:.40}')
+        if value is None or (default is None and not value.strip()):
+            raise self.error(f'"{name}" is empty or null. Fill it in, or remove the row')
         return value.replace("\r\n", "\n")
 
     def nested(self, name: str, parse_int: Callable[[str], Any] | None = None) -> Any:

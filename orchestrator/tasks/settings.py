@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from sandloop.actors.errors import BadInputError
 from sandloop.actors.settings import Settings, Size
@@ -24,48 +24,56 @@ class TaskSettings(Settings):
         description="The task folders of tmax rows: a folder, an archive or a Hub dataset. Unset: `task-data.tar.gz` "
         "beside the rows.",
     )
-    encoding: str | None = Field(None, description="Of files of rows that are not UTF-8, such as `cp1252`.")
+    encoding: str | None = Field(None, description="The encoding of task files that are not UTF-8, such as `cp1252`.")
     decimal_comma: bool | None = Field(
-        None, description="Whether a CSV or TSV file writes 1234.5 as `1.234,5`. Unset: such a cell is questioned."
+        None,
+        description="Whether a CSV or TSV file writes 1234.5 as `1.234,5`. Unset: a cell that looks like that is "
+        "reported.",
     )
     ids: list[str] = Field([], description="Use only the tasks with these ids.")
-    ids_file: str | None = Field(None, description="A file with more such ids, one on each line.")
+    ids_file: str | None = Field(None, description="A file with more ids to use, one on each line.")
     filter: dict[str, Any] = Field(
         {},
         description="Use only the tasks whose data has these values. Each is a value, a list of values, or a table "
         "with `min`, `max` or `not`.",
     )
-    sample: Annotated[int, Field(ge=1)] | None = Field(None, description="Use only so many tasks, drawn at random.")
-    sample_seed: int = Field(0, description="Decides which tasks `tasks.sample` draws.")
+    sample: Annotated[int, Field(ge=1)] | None = Field(None, description="Use only this many tasks, drawn at random.")
+    sample_seed: int = Field(0, description="The seed with which `tasks.sample` draws.")
     question_column: str | None = Field(
         None,
-        description="Makes the rows maths tasks, with the question in this column. Unset: `question` or `problem`.",
+        description="Read the rows as maths tasks, with the question in this column. Unset: `question` or `problem`.",
     )
     answer_column: str | None = Field(
-        None, description="The same for their reference answer. `a.b` is a key inside a column. Unset: `answer`."
+        None,
+        description="Read the rows as maths tasks, with the reference answer in this column. `a.b` is a key inside a "
+        "column. Unset: `answer`.",
     )
     limit: Annotated[int, Field(ge=1)] | Annotated[float, Field(gt=0, lt=1)] | None = Field(
-        None, description="Use only the first so many tasks or, below 1, that share of them."
+        None, description="Use only this many tasks, from the start. A number below 1 is a share of them."
     )
     evaluation: str | None = Field(
         None,
-        description="Train only on the tasks whose pass rate in this evaluation is within the range: its folder, or "
-        "a file with the output of `sandloop eval --json`. The held-out tasks stay the same.",
+        description="Train only on the tasks whose pass rate in this evaluation is from `min_pass_rate` to "
+        "`max_pass_rate`. Give its folder, or a file with the output of `sandloop eval --json`. The "
+        "held-out tasks stay the same.",
     )
-    min_pass_rate: float | None = Field(None, ge=0, le=1, description="The range's lower end, included. Unset: 0.")
-    max_pass_rate: float | None = Field(None, ge=0, le=1, description="The range's upper end, included. Unset: 1.")
+    min_pass_rate: float | None = Field(None, ge=0, le=1, description="The lowest pass rate that is kept. Unset: 0.")
+    max_pass_rate: float | None = Field(None, ge=0, le=1, description="The highest pass rate that is kept. Unset: 1.")
     keep_unevaluated: bool | None = Field(
-        None, description="Also train on the tasks of which that evaluation has no graded episode. Unset: no."
+        None, description="Also train on the tasks that this evaluation did not grade. Unset: false."
     )
     max_size: Size = Field(4 << 30, description="The most that one task file or archive may hold, unpacked.")
     max_task_size: Size = Field(256 << 20, description="The most that one task's files, or one row, may hold.")
 
-    @field_validator("limit", mode="before")
+    @field_validator("limit", mode="wrap")
     @classmethod
-    def _not_one_point_zero(cls, value: object) -> object:
+    def _a_count_or_a_share(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
         if re.fullmatch(r"1\.0+", str(value)):
             raise ValueError("should be 1 for one task, or unset for all")
-        return value
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("should be a number of tasks such as 100, or a share of them such as 0.1") from None
 
     @field_validator("ids", mode="before")
     @classmethod

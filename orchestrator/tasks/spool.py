@@ -32,7 +32,9 @@ class Spool:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            raise BadInputError(f"{tempfile.gettempdir()} has no room for the tasks. Set TMPDIR.") from None
+            raise BadInputError(
+                f"{tempfile.gettempdir()} has no room for the tasks. Set TMPDIR to a larger disk."
+            ) from None
         self.size = self._file.tell()
         return offset
 

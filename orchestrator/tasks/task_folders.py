@@ -82,7 +82,7 @@ def folder_task(folder: TaskFolder, settings: TaskSettings, messages: tuple[Mess
         instruction = folder.text(INSTRUCTION)
         # A Harbor task with steps has an instruction in each.
         if not instruction and "task.toml" not in folder.tree:
-            raise BadInputError(f"{folder.where}: {INSTRUCTION} is missing or empty.")
+            raise BadInputError(f"{folder.where}: {INSTRUCTION} is missing or empty. Write the task's prompt in it.")
         messages = ({"role": "user", "content": instruction},)
     files = {
         path.removeprefix("environment/"): stored

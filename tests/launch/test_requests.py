@@ -253,7 +253,7 @@ def test_secrets_go_by_name_and_addresses_by_value(sandloop, dry):
         ("ray --tasks.path=", "tasks.path: not set"),
         ("ray --run.name ..", "cannot name a folder"),
         ("ray --turns 3", "--turns: it is for a job with --loadtest"),
-        ("ray --loadtest 2 --max_failure_rate 2", "--max-failure-rate: should be less than or equal to 1"),
+        ("ray --loadtest 2 --max_failure_rate 2", "--max-failure-rate: should be at most 1"),
         ("ray --loadtest 2 --duration never", "--duration: should be seconds"),
         pytest.param(f"ray --env.system_prompt {'x' * 140_000}", "the limit is 131,071", id="too long"),
     ],

@@ -61,7 +61,7 @@ def _config(arguments: Namespace, overrides: Overrides) -> Config:
     config = config_for(arguments.tasks, overrides) if arguments.tasks else load_config(None, overrides)
     config = config.part(arguments.environment)
     if arguments.task and not config.tasks.path:
-        raise BadInputError("--task: it needs TASKS.")
+        raise BadInputError("--task: name the task file, folder or config that has this task too.")
     return config
 
 

@@ -96,7 +96,9 @@ def _service_url_on_beaker(request: BeakerRequest, experiment_id: str, page: str
 
 def node(arguments: Namespace, overrides: Overrides) -> Result:
     if overrides:
-        raise BadInputError(f"--{next(iter(overrides))}: settings go inside the command of -c.")
+        raise BadInputError(
+            f"--{next(iter(overrides))}: `launch node` takes no settings. Put them in the command after -c."
+        )
     settings = NodeSettings(
         arguments.commands, arguments.sweep, arguments.podman, arguments.wait_for_nodes, arguments.grace
     )
@@ -114,7 +116,7 @@ def _draft_of(arguments: Namespace, overrides: Overrides) -> JobDraft:
             raise BadInputError(f"{next(iter(given))}: it is for a job with --loadtest N.")
         return draft_job(arguments.config, overrides, serves=arguments.serve)
     if arguments.serve:
-        raise BadInputError("--serve and --loadtest: a job does one of the two.")
+        raise BadInputError("--serve and --loadtest: a job does only one of the two. Leave one out.")
     # A value that the node would refuse is refused now, before the job waits in a queue.
     load_from_flags({flag.field: given.get(flag.name, flag.default) for flag in LOAD_FLAGS})
     flags = [f"{name}={value}" for name, value in given.items()]

@@ -9,12 +9,14 @@ from tests.support.tasks import MBPP_ROW, write_files, write_rows, write_task_fo
 HEAVY = {"torch", "ray", "transformers", "deepspeed", "vllm", "wandb"}
 BAD_INPUT = [
     ("train quickstart --pool.sise 4", "pool.sise: no such setting. Did you mean pool.size?"),
-    ("train quickstart --pool.size 0", "pool.size: should be greater than or equal to 1"),
-    ("train quickstart --run.steps many", "run.steps: should be a valid integer, not 'many'"),
+    ("train quickstart --pool.size 0", "pool.size: should be at least 1"),
+    ("train quickstart --run.steps many", "run.steps: should be a whole number, not 'many'"),
     ("train quickstart --run.steps", "--run.steps needs a value"),
     ("train quickstart --rollout.temperature 0", "rollout.temperature: must be above 0"),
     ("train quickstart --tasks.path empty.jsonl", "empty.jsonl: holds no tasks"),
     ("train quickstart --tasks.path cut.jsonl", "cut.jsonl line 2: not valid JSON"),
+    ("train quickstart --tasks.path null.jsonl", 'null.jsonl line 1: "text" is empty or null'),
+    ("train quickstart --tasks.path null.jsonl --env.reward json:loads", "fill in any column that is null"),
     ("train quickstart --tasks.path code.jsonl --env.kind terminal", "task 7 is for code"),
     ("train quickstart --tasks.path imaged/task-0 --sandbox.backend aio", "Task task-0 needs a container image"),
     ("train quickstart --env.kind my.module:Env", "env.kind: cannot load my.module:Env"),
@@ -71,6 +73,7 @@ def files(tmp_path):
     write_files(tmp_path, {"empty.jsonl": "", "cut.jsonl": '\n{"prompt": "', "imaged/task-0/image.txt": "debian"})
     write_task_folders(tmp_path / "imaged")
     write_rows(tmp_path / "code.jsonl", MBPP_ROW)
+    write_rows(tmp_path / "null.jsonl", {"text": None, "test_list": ["assert f()"]})
     return tmp_path
 
 

@@ -212,7 +212,7 @@ def test_a_difference_is_told_until_it_is_removed(topic, line, overrides):
         ("--seed 1.5", "--seed: should be a whole number, not '1.5'"),
         ("--beta nan", "--beta: should be a number, not 'nan'"),
         ("--push_to_hub maybe", "--push_to_hub: should be true or false"),
-        ("--pool_size 0", "pool.size: should be greater than or equal to 1, not 0. It comes from --pool_size."),
+        ("--pool_size 0", "pool.size: should be at least 1, not 0. It comes from --pool_size."),
         ("--response_length 0", "It comes from --response_length."),
         ("--total_episodes 63", "--total_episodes: 63 is less than the 64 episodes of one step"),
         ("--output_dir gs://bucket", "--output_dir: the run folder must be on a disk"),

@@ -1,8 +1,10 @@
+import re
+
 import pytest
 import tomli_w
 
 from sandloop.actors.errors import BadInputError
-from sandloop.orchestrator.config import load_config
+from sandloop.orchestrator.config import load_config, sections
 
 
 def test_the_settings_of_the_backends_own_caches_apply_to_the_one_cache(tmp_path):
@@ -36,7 +38,16 @@ def test_a_config_loads_as_windows_saves_it_and_names_its_run(tmp_path, encoding
         ("[grpo]\ntemperature = 1", "Did you mean rollout.temperature?"),
         ("steps = 1", "Did you mean run.steps?"),
         ("[sandboxes]\nbackend = 'nono'", "Did you mean sandbox?"),
-        ("[run]\nname = '../elsewhere'", "run.name: "),
+        ("[run]\nname = '../elsewhere'", "has a slash, which a folder's name cannot. To choose the path, set run.dir."),
+        ("[run]\nname = ''", "run.name: should not be empty. Give a name"),
+        ("[[environments]]\nname = 'my env'", "number 1: name: should be a letter and then at most 29 letters"),
+        ("[wandb]\nteam = 'a'", "wandb.team: no such setting. [wandb] has enabled, project, entity, exit_timeout."),
+        ("[optimizer]\nlr = 1", "optimizer: no such setting. The sections are run, model, "),
+        ("[engine]\nurl = 'localhost:8000'", "engine.url: should be a whole address, such as http://"),
+        ("[gateway]\npublic_url = 'http://node:port'", "gateway.public_url: should be a URL with a host"),
+        ("[learner]\nper_node = [8, 0]", "learner.per_node: each item should be at least 1, not 0."),
+        ("[tasks]\nlimit = 1.5", "tasks.limit: should be a number of tasks such as 100, or a share"),
+        ("[grpo]\nsampler_options.a = 1", "Name one in grpo.sampler, or remove them."),
         ("pool = 3", "pool: should be a table"),
         ("[run]\n\nsteps = = 3", "line 3"),
         ("[sandbox]\nlease = 15m", 'Write text, such as "90m", in quotes'),
@@ -45,7 +56,7 @@ def test_a_config_loads_as_windows_saves_it_and_names_its_run(tmp_path, encoding
         ("```toml\n[run]\n```", "Remove the Markdown fence"),
         ("[Run]\nsteps = 3", "Did you mean run?"),
         ("[run]\ndevice = 'CPU'", "should be 'auto', 'cpu' or 'cuda', not 'CPU'"),
-        ("[sandbox]\nlease = true", "sandbox.lease: should be a number, not True."),
+        ("[sandbox]\nlease = true", "sandbox.lease: should be a number, not true."),
         ("[rollout]\ntop_p = 0.9", "the learner must reproduce it"),
         (
             "[sandbox]\nlease = '5 weeks'",
@@ -55,7 +66,7 @@ def test_a_config_loads_as_windows_saves_it_and_names_its_run(tmp_path, encoding
         ("[rollout]\ntemperature = nan", "rollout.temperature: should be a finite number"),
         ("[pool]\nsize = 2\nworkers = 3", "pool.workers is 3, more than the 2 slots of pool.size"),
         ("[grpo]\nasync_steps = 2\nmax_staleness = 1", "grpo.max_staleness is 1, less than grpo.async_steps (2)"),
-        ("[grpo]\nsamples_per_prompt = 1", "grpo.samples_per_prompt: should be greater than or equal to 2, not 1."),
+        ("[grpo]\nsamples_per_prompt = 1", "grpo.samples_per_prompt: should be at least 2, not 1."),
     ],
 )
 def test_a_bad_config_names_the_cause(tmp_path, text, message):
@@ -63,6 +74,30 @@ def test_a_bad_config_names_the_cause(tmp_path, text, message):
     with pytest.raises(BadInputError) as caught:
         load_config(tmp_path / "bad.toml")
     assert message in str(caught.value)
+
+
+KEYS = [f"{section}.{name}" for section, kind in sections().items() for name in kind.model_fields]
+MISTAKES = ["", "-1", -1, 0, 1.5, "a/b c", True, [1], [[]], {"a": 1}, "[1,"]
+NOT_FOR_USERS = re.compile(r"\bvalid\b|Input|String|Value|pattern|instance of|equal to|Error|\^|\n")
+
+
+def test_every_wrong_value_of_every_setting_is_refused_in_plain_words():
+    for key in KEYS:
+        refusals = []
+        for value in MISTAKES:
+            try:
+                load_config(None, {key: value})
+            except BadInputError as error:
+                refusals.append(str(error))
+        assert any(message.startswith(key) for message in refusals), refusals
+        assert not any(map(NOT_FOR_USERS.search, refusals)), refusals
+
+
+def test_a_setting_with_a_doubled_letter_is_told_its_right_name():
+    for key in KEYS:
+        with pytest.raises(BadInputError) as caught:
+            load_config(None, {key + key[-1]: 1})
+        assert str(caught.value).endswith(f"Did you mean {key}?")
 
 
 def test_saved_settings_load_again_and_hold_no_secret(tmp_path):

@@ -52,12 +52,15 @@ def test_each_environment_starts_from_the_runs_tables_and_is_saved_whole(tmp_pat
     ("overrides", "message"),
     [
         ({"environments.sum.weight": "2"}, "no .* with the name sum"),
-        ({"environments.sums.weight": "0"}, "number 2: weight: should be greater than 0"),
+        ({"environments.sums.weight": "0"}, "number 2: weight: should be above 0"),
         ({"environments.sums.pool.sise": "2"}, "Did you mean pool.size"),
         ({"environments.sums.grpo.beta": "1"}, "has only a weight and the tables"),
         ({"environments.shell.sandbox.budget_usd": "9"}, "it is for the whole run"),
         ({"environments.shell.sandbox.backend": "nono"}, "environment shell: sandbox.budget_usd: .* no known price"),
-        ({"environments.sums.tasks.path": "questions.jsonl"}, r'environment sums: .* no "prompt" .*found: question'),
+        (
+            {"environments.sums.tasks.path": "questions.jsonl"},
+            r"environment sums: .* has no prompt. .* only in question",
+        ),
         ({"environments.sums.env.reward": "none"}, "no tests .* Such rows need env.reward"),
         ({"environments.shell.env.command": "true"}, "gateway.public_url: not set"),
         ({"environments.shell.env.command": "true", "sandbox.network": "false"}, "sandbox.network: must be true"),

@@ -115,7 +115,7 @@ def test_events_without_a_shape_or_busy_time_take_the_runs_settings(tmp_path, sa
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--sandbox.usd_per_hour -1", "--sandbox.usd_per_hour: should be greater than or equal to 0"),
+        ("--sandbox.usd_per_hour -1", "--sandbox.usd_per_hour: should be at least 0"),
         ("--cluster-usd-per-hour nan", "--cluster-usd-per-hour: should be a finite number"),
         ("--pricing spot --sandbox.usd_per_hour 1", "each sets the price"),
         ("--pool.size 4", "--pool.size: this command takes only --sandbox.usd_per_hour"),

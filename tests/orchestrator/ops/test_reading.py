@@ -50,7 +50,7 @@ def test_a_run_that_has_only_started_reads_and_what_is_no_run_is_named(tmp_path,
     assert "holds no event" in sandloop.error(command, write_run(tmp_path / "empty"))
     assert "a newer sandloop" in sandloop.error(command, write_run(tmp_path / "new", event("run_started", format=2)))
     edited = write_run(tmp_path / "edited", started(), settings={"run": {"name": 3}})
-    assert "config.toml: run.name: should be a valid string" in sandloop.error(command, edited)
+    assert "config.toml: run.name: should be text in quotes" in sandloop.error(command, edited)
     edited = write_run(tmp_path / "edited", started(), settings={"environments": {"a": {}}})
     assert "config.toml: environments: " in sandloop.error(command, edited)
 

@@ -64,7 +64,12 @@ def test_every_form_of_a_file_gives_the_same_tasks(tmp_path, name):
         (json.dumps(MBPP_ROW | {"test_list": ["assert ("]}), 'line 1: "test_list" is not valid Python'),
         ('{"problem": "p", "tests": "{\\"inputs\\": [1], \\"outputs\\": []}"}', 'line 1: "tests" must be'),
         ('{"test_list": ["assert f()"], "test": "assert f()"}', 'line 1: no "prompt" column'),
-        ('{"messages": []}', "line 1: tmax rows need their task folders"),
+        ('{"messages": [], "env_config": {}}', "line 1: tmax rows need their task folders"),
+        ('{"messages": [], "label": 1}', "line 1: it has messages but no tests (found: messages, label)"),
+        ('{"text": null, "test_list": ["assert f()"]}', 'line 1: "text" is empty or null. Fill it in'),
+        ('{"text": null, "id": 1}', 'line 1: no "test_list" column (found: id, text)'),
+        ('{"problem": "p", "tests": null}', 'line 1: "tests" is empty.'),
+        ('{"problem": "p", "tests": [{"input": "1"}]}', 'It has no "output".'),
         ("[" * 100_000, "line 1: not valid JSON"),
         (b"\n" + LINES[0].encode("latin-1"), "tasks.jsonl line 2: not UTF-8"),
         (f"{LINES[0]}\n\0", "line 2: not UTF-8 text (it has a NUL byte)"),
@@ -85,7 +90,10 @@ def test_every_form_of_a_file_gives_the_same_tasks(tmp_path, name):
         ('{"Test": "a", "test": "b"}', 'line 1: "Test" and "test" count as the same name'),
         (json.dumps(HUMANEVAL_ROW | {"entry_point": "Double"}), '"entry_point" is Double, which "prompt" does not'),
         (json.dumps(HUMANEVAL_ROW | {"entry_point": "double(x)"}), "'double(x)' is not a function's name"),
-        ('{"problem": "p", "tests": {"inputs": "12", "outputs": "34"}}', "inputs and outputs must be lists"),
+        (
+            '{"problem": "p", "tests": {"inputs": "12", "outputs": "34"}}',
+            "inputs and outputs are lists of the same length",
+        ),
         ('{"problem": "p", "tests": [{"input": "1", "output": "1", "testtype": "call"}]}', "has the type 'call'"),
     ],
     ids=itertools.count(),
@@ -94,6 +102,27 @@ def test_a_bad_file_is_refused_with_its_name_and_line(tmp_path, content, message
     with pytest.raises(BadInputError) as caught:
         load(write_files(tmp_path, {"tasks.jsonl": content}) / "tasks.jsonl")
     assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        MBPP_ROW,
+        HUMANEVAL_ROW,
+        {"problem": "p", "tests": {"inputs": ["1"], "outputs": ["1"]}},
+        {"question": "q", "answer": "4"},
+    ],
+)
+def test_no_wrong_value_in_a_column_is_called_missing_or_shows_an_exception(tmp_path, row):
+    refused = 0
+    for column, value in itertools.product(row, [None, "", 5, [], [1], {"a": 1}]):
+        try:
+            load(write_files(tmp_path, {"tasks.jsonl": json.dumps(row | {column: value})}) / "tasks.jsonl")
+        except BadInputError as error:
+            refused += 1
+            problem = str(error).partition("tasks.jsonl line 1: ")[2]
+            assert problem and "Error" not in problem and '" column' not in problem
+    assert refused
 
 
 @pytest.mark.parametrize("filler", [b"x", b"\n"])

@@ -95,7 +95,7 @@ def test_without_semicolons_such_a_number_stays_and_gets_at_most_one_warning(tmp
 
 def test_an_empty_cell_is_named_and_a_missing_answer_costs_only_its_row(tmp_path):
     write_files(tmp_path, {"a.csv": "question,answer\n,2", "b.csv": "question,answer\nWhy?,\n1 + 1?,2"})
-    with pytest.raises(BadInputError, match='line 2: "question" must be text that is not empty'):
+    with pytest.raises(BadInputError, match='line 2: "question" is empty or null'):
         load_tasks(TaskSettings(path=str(tmp_path / "a.csv")))
     tasks = load_tasks(TaskSettings(path=str(tmp_path / "b.csv")))
     assert [task.data["answer"] for task in tasks] == ["", "2"]
