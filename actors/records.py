@@ -332,6 +332,7 @@ class Assignment:
     version: int = 0
     """The weights that every engine had when the group started."""
     engine: int = 0
+    """The pool chooses it when the episode has its slot."""
     waited_for_slot: float = 0.0
     waited_for_image: float = 0.0
     """In seconds. The pool fills it in, and the episode reports it."""

@@ -1,5 +1,6 @@
 """A reply while it is being sampled. Every engine ends replies by this one rule."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,9 +26,15 @@ class PartialCompletion:
         self.ids: list[int] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
+        self._began = time.monotonic()
+        self._prefill_seconds = 0.0
+        self.cached_tokens: int | None = None
+        """For the engine to set: how much of the prompt it found in its cache."""
 
     def add(self, token: int, logprob: float, version: int) -> bool:
         """Returns whether the reply is complete with this token."""
+        if not self.ids:
+            self._prefill_seconds = time.monotonic() - self._began
         self.ids.append(token)
         self._logprobs.append(logprob)
         self._versions.append(version)
@@ -52,6 +59,8 @@ class PartialCompletion:
             np.array(self._logprobs, np.float32),
             np.array(self._versions, np.int32),
             truncated=not self._stopped,
+            cached_tokens=self.cached_tokens,
+            prefill_seconds=self._prefill_seconds,
         )
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +57,8 @@ class Request:
     """With it, the stops above count only once the reply's reasoning is over."""
     end_ids: frozenset[int] = frozenset()
     """Tokens that end the reply besides the vocabulary's own: those with which the chat template ends a turn."""
+    episode: str = ""
+    """Whose room in the cache it takes. A request of no episode is never paused."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -68,6 +70,24 @@ class Completion:
     versions: NDArray[np.int32]
     truncated: bool
     """Whether `max_tokens` ended it."""
+    cached_tokens: int | None = None
+    """How many of the prompt's tokens the engine found in its cache, if it says."""
+    prefill_seconds: float = 0.0
+    """Until its first token."""
+    paused_seconds: float = 0.0
+    """For how long the request waited for room in the cache, before the engine got it."""
+
+
+@dataclass(frozen=True, slots=True)
+class CacheSize:
+    """How much an engine's prefix cache holds."""
+
+    tokens: int
+    """0 if it has none, or does not know."""
+    block: int = 1
+    """It keeps and finds tokens in whole blocks of so many."""
+    per_context: int = 0
+    """The tokens' worth that each context takes besides its own, as for the state of recurrent layers."""
 
 
 class EngineRefusedError(RunError):
@@ -92,6 +112,13 @@ class Engine(Protocol):
         """
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class HasCache(Protocol):
+    """An engine that knows the size of its prefix cache, once it has started. Episodes are admitted by that."""
+
+    def prefix_cache_size(self) -> CacheSize: ...
 
 
 class BroadcastReceiver(Protocol):

@@ -80,20 +80,28 @@ class EngineSettings(Settings):
         description="`vllm`, `transformers`, `server`, `api`, `scripted` or `package.module:Name`. "
         "`auto` is `vllm` on GPUs and `transformers` otherwise.",
     )
-    count: int = Field(1, ge=1, description="Engine actors.")
+    count: int = Field(1, ge=1, description="How many engines sample from the model.")
     tensor_parallel: int = Field(1, ge=1, description="GPUs of one node that each vLLM engine takes.")
     share_gpu: bool = Field(
         False, description="Put each engine on a learner's GPU. `gpu_memory_utilization` then divides its memory."
     )
     max_requests: int = Field(256, ge=1, description="Requests that one engine works on at a time.")
-    cache_size: Size = Field(2 << 30, description="Memory for keys and values, except for vLLM on a GPU.")
+    cache_size: Size = Field(
+        2 << 30, description="The memory for the KV cache. vLLM on a GPU uses `gpu_memory_utilization` instead."
+    )
+    cache_tokens: int | None = Field(
+        None,
+        ge=0,
+        description="Once one engine's episodes have more tokens than this, the youngest are paused. "
+        "Unset: what the engine says that its cache holds. 0 pauses none.",
+    )
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="vLLM's share of its GPU's memory. Unset: 0.9, or 0.3 with `share_gpu`."
     )
     timeout: Duration = Field(
         600,
-        description="An engine that is silent, or loads weights, for this long is given up. "
-        "For `api`: how long a request is tried again.",
+        description="An engine that makes no progress, or loads weights, for this long is replaced. For `api`, it is "
+        "how long a request is retried.",
     )
     weight_sync: Literal["auto", "nccl", "object_store"] = Field(
         "auto",
@@ -116,7 +124,9 @@ class EngineSettings(Settings):
         None, description="For `server` and `api`: what the server calls the model. Unset: `model.name`."
     )
     script: list[str | Annotated[list[str], Field(min_length=1)]] = Field(
-        [], description="For `scripted`: the reply at each turn, or a list to draw it from. The last one repeats."
+        [],
+        description="For `scripted`: a list with the reply for each turn, or with several replies to draw from. The "
+        "last item repeats.",
     )
     latency: Delay = Field(0, description="For `scripted`: the time that a reply takes.")
     options: dict[str, Any] = Field(

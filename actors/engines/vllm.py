@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from sandloop.actors.engines.partial_completion import PartialCompletion
-from sandloop.actors.engines.protocol import Completion, Request, StallClock, Vocabulary
+from sandloop.actors.engines.protocol import CacheSize, Completion, Request, StallClock, Vocabulary
 from sandloop.actors.engines.settings import AdapterSpec, EngineSpec
 from sandloop.actors.engines.syncing import WRONG, Shapes
 from sandloop.actors.engines.vllm_readback import whole_digests
@@ -188,6 +188,21 @@ class VllmEngine:
             fixed |= _adapter_arguments(spec.adapter, config)
         return defaults | settings.options | fixed
 
+    def prefix_cache_size(self) -> CacheSize:
+        config = self._llm.vllm_config
+        cache = config.cache_config
+        if not (cache.enable_prefix_caching and cache.kv_cache_size_tokens):
+            return CacheSize(0)
+        # Its figures are each replica's, but for the number of blocks.
+        replicas = config.parallel_config.data_parallel_size
+        if not config.model_config.is_hybrid:
+            return CacheSize(replicas * cache.kv_cache_size_tokens, cache.block_size)
+        # vLLM's figure holds for contexts of the greatest length. The states of recurrent layers take the same blocks
+        # for a short one, from the same pool.
+        blocks_of_longest = round(cache.num_gpu_blocks / replicas / cache.kv_cache_max_concurrency)
+        states = blocks_of_longest - math.ceil(config.model_config.max_model_len / cache.block_size)
+        return CacheSize(cache.num_gpu_blocks * cache.block_size, cache.block_size, states * cache.block_size)
+
     async def generate(self, request: Request) -> Completion:
         with self._stall_clock.request():
             return await self._generate(request)
@@ -219,6 +234,7 @@ class VllmEngine:
             async with contextlib.aclosing(stream):
                 async for output in stream:
                     self._stall_clock.note_progress()
+                    partial.cached_tokens = output.num_cached_tokens
                     new = output.outputs[0]
                     for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
                         if partial.add(token, logprobs[token].logprob, self._version):

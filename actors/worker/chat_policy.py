@@ -50,6 +50,9 @@ class ChatPolicy:
 
     has_tools = True
 
+    paused_seconds = 0.0
+    """An API's cache is not ours to keep."""
+
     def __init__(
         self, engines: EngineRouter, settings: RolloutSettings, assignment: Assignment, log: EpisodeLog | None = None
     ) -> None:

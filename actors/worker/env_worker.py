@@ -41,6 +41,8 @@ class Control:
     live_engines: tuple[int, ...]
     death_rate: float
     new_engines: Mapping[int, EngineCall] = field(default_factory=dict)
+    pauses: Mapping[str, float] = field(default_factory=dict)
+    """For how many seconds an engine has paused each of these episodes, since the last exchange."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,6 +180,8 @@ class EnvWorker:
     async def exchange(self, control: Control) -> WorkerReport:
         self._engines.update(control.live_engines, control.new_engines)
         self._runner.trial.death_rate = control.death_rate
+        for episode_id, seconds in control.pauses.items():
+            self._runner.excuse(episode_id, seconds)
         return self._report()
 
     def _report(self) -> WorkerReport:

@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol, runtime_checkable
@@ -25,6 +25,7 @@ from sandloop.actors.leases.prepared import PreparedSandbox
 from sandloop.actors.leases.supplier import SandboxSupplier
 from sandloop.actors.records import Assignment, Blame, Episode, Outcome, Segment, Task, last_command
 from sandloop.actors.recovery.agent import AgentRecovery
+from sandloop.actors.recovery.counts import EpisodeClock
 from sandloop.actors.recovery.log import EpisodeLog, LogDiffersError
 from sandloop.actors.recovery.recorder import Recorder
 from sandloop.actors.recovery.sandbox import RecoveringSandbox
@@ -38,6 +39,7 @@ class ModelPolicy(Protocol):
     """What a `Generate` has besides, if a model is behind it: it keeps its conversations, and can start again."""
 
     log: EpisodeLog
+    paused_seconds: float
 
     @property
     def segments(self) -> tuple[Segment, ...]: ...
@@ -53,6 +55,26 @@ class EpisodeRunner:
         self.environment = environment
         self.supplier = supplier
         self.trial = LethalTurnTrial(supplier, environment)
+        self._clocks: dict[str, EpisodeClock] = {}
+
+    @contextlib.contextmanager
+    def timing(self, episode_id: str, clock: EpisodeClock) -> Iterator[None]:
+        """While the clock's deadline is in force."""
+        self._clocks[episode_id] = clock
+        try:
+            yield
+        finally:
+            if self._clocks.get(episode_id) is clock:
+                del self._clocks[episode_id]
+
+    def excuse(self, episode_id: str, seconds: float) -> None:
+        """Takes a pause off an episode's time.
+
+        Not off an agent's: its one command has the same timeout, and would end with a reward if that came first.
+        """
+        clock = self._clocks.get(episode_id)
+        if clock and not self.environment.needs_gateway:
+            clock.set(max(clock.now() - seconds, 0))
 
     async def run(self, task: Task, assignment: Assignment, generate: Generate) -> Episode:
         """Raises nothing but `CancelledError`.
@@ -80,6 +102,7 @@ class _RunningEpisode:
         self._environment = runner.environment
         self._supplier = runner.supplier
         self._trial = runner.trial
+        self._timing = runner.timing
         self._task = task
         self._assignment = assignment
         self._id = assignment.episode_id
@@ -108,6 +131,7 @@ class _RunningEpisode:
         ending = await self._run_to_its_end()
         counts = self._counts
         segments = self._policy.segments if self._policy else ()
+        paused = self._policy.paused_seconds if self._policy else 0.0
         return Episode(
             self._id,
             self._task.id,
@@ -131,7 +155,8 @@ class _RunningEpisode:
             stage_seconds={
                 "creates": counts.create_seconds,
                 "commands": sum(counts.call_seconds),
-                "engines": self._sampling_seconds,
+                "engines": max(self._sampling_seconds - paused, 0.0),
+                "cache": paused,
                 "pool_size": self._assignment.waited_for_slot,
                 "images": self._assignment.waited_for_image,
             },
@@ -141,8 +166,9 @@ class _RunningEpisode:
         deadline = self._log.clock.deadline(self._settings.episode_timeout)
         try:
             async with deadline:
-                self._start_log()
-                return await self._try_until_graded()
+                with self._timing(self._id, self._log.clock):
+                    self._start_log()
+                    return await self._try_until_graded()
         except EpisodeError as error:
             return self._without_grade(error.outcome, str(error))
         except Exception:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Unpack
@@ -102,6 +103,8 @@ class Policy:
         self._assignment = assignment
         self.turn_tokens = settings.turn_tokens
         self.has_tools = template.tool_format is not None
+        self.paused_seconds = 0.0
+        """How long its requests have waited for room in an engine's cache, over all tries."""
         self._settings = settings
         self._context = min(settings.max_tokens, template.vocabulary.context_length)
         self._forget_all()
@@ -191,7 +194,7 @@ class Policy:
 
     async def _sample(self, request: Request) -> Completion:
         """An engine that knows only `stop_after` stops at a fence inside a block too, and is then asked to go on."""
-        completion = await self._engines.generate(self._assignment.engine, request)
+        completion = await self._ask_engine(request)
         while request.stop_after_block and self._stopped_inside_a_block(request, completion):
             sampled = len(completion.token_ids)
             if sampled >= request.max_tokens:
@@ -205,7 +208,7 @@ class Policy:
                 reasoning=None,
                 seed=request.seed ^ sampled,
             )
-            more = await self._engines.generate(self._assignment.engine, rest)
+            more = await self._ask_engine(rest)
             completion = Completion(
                 np.concatenate([completion.token_ids, more.token_ids]),
                 np.concatenate([completion.logprobs, more.logprobs]),
@@ -214,6 +217,11 @@ class Policy:
             )
             if not len(more.token_ids):
                 break
+        return completion
+
+    async def _ask_engine(self, request: Request) -> Completion:
+        completion = await self._engines.generate(self._assignment.engine, request)
+        self.paused_seconds += completion.paused_seconds
         return completion
 
     def _stopped_inside_a_block(self, request: Request, completion: Completion) -> bool:
@@ -284,6 +292,7 @@ class Policy:
             seed=seed,
             cache_version=self._assignment.version,
             turn=self._turns,
+            episode=self._assignment.episode_id,
             shaping=overrides.model_dump(
                 exclude={"temperature", "seed", *_TrainableOptions.model_fields}, exclude_unset=True
             ),
@@ -359,10 +368,14 @@ class EngineRouter:
                         await self._arrived.wait()
         return bool(self._live)
 
+    def _stand_in_for(self, episode: str) -> int:
+        """Spreads a lost engine's episodes over the others. Few of them move again when its replacement comes."""
+        return max(self._live, key=lambda index: hashlib.sha256(f"{episode}/{index}".encode()).digest())
+
     async def generate(self, preferred: int, request: Request) -> Completion:
         why = "every engine is dead"
         while await self._has_engine():
-            index = preferred if preferred in self._live else sorted(self._live)[preferred % len(self._live)]
+            index = preferred if preferred in self._live else self._stand_in_for(request.episode)
             self.in_flight += 1
             try:
                 return await self._live[index](request)

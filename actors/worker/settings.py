@@ -18,15 +18,19 @@ class RolloutSettings(Settings):
     """How an episode's replies are sampled, and how many tokens it may have."""
 
     temperature: float = Field(1.0, ge=0, description="The sampling temperature. Training needs more than 0.")
-    turn_tokens: int = Field(1024, ge=1, description="Tokens in one reply.")
-    max_tokens: int = Field(8192, ge=2, description="Tokens in a whole episode, with its prompt and observations.")
+    turn_tokens: int = Field(1024, ge=1, description="The most tokens in one reply.")
+    max_tokens: int = Field(
+        8192, ge=2, description="The most tokens in a whole episode, with its prompt and observations."
+    )
     prompt_tokens: int | None = Field(
         None, ge=1, description="A task whose first prompt is longer is not run, and counts as broken."
     )
     response_tokens: int | None = Field(
-        None, ge=1, description="Tokens after the first prompt, replies and observations together."
+        None, ge=1, description="The most tokens after the first prompt, counting both replies and observations."
     )
-    template_variables: dict[str, Any] = Field({}, description="For the chat template, such as `enable_thinking`.")
+    template_variables: dict[str, Any] = Field(
+        {}, description="Variables for the chat template, such as `enable_thinking`."
+    )
 
 
 @dataclass(frozen=True)

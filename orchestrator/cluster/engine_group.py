@@ -3,21 +3,29 @@
 import asyncio
 import itertools
 import os
-from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
+from sandloop.actors.engines.host import EngineHost
 from sandloop.actors.engines.protocol import Engine, EngineRefusedError, Vocabulary
-from sandloop.actors.engines.settings import ENGINES, EngineSpec
-from sandloop.actors.errors import BadInputError, DriftError, EngineLostError, LearnerLostError, RunError
+from sandloop.actors.engines.settings import EngineSpec
+from sandloop.actors.errors import (
+    ActorLostError,
+    BadInputError,
+    DriftError,
+    EngineLostError,
+    LearnerLostError,
+    RunError,
+)
 from sandloop.actors.records import Emit
 from sandloop.actors.remote import Remote
 from sandloop.actors.worker.policy import EngineCall
+from sandloop.orchestrator.cluster.engine_traffic import EngineTraffic
 from sandloop.orchestrator.cluster.signals import Abort
 from sandloop.orchestrator.cluster.weight_sync import Delivery, WeightSource
 
+_HOST = f"{EngineHost.__module__}:{EngineHost.__name__}"
 _PING_EVERY = 5.0
 _CLOSE_TIMEOUT = 10.0
 # For each engine, between two weight syncs. More would be a fault that replacing does not cure.
@@ -43,7 +51,7 @@ class EngineGroup:
         self._all: dict[int, Remote[Engine]] = {}
         """By number: the live engines, and replacements that are still starting."""
         self._live = dict(self._spawn() for _ in range(spec.settings.count))
-        self._groups: Counter[int] = Counter()
+        self.traffic = EngineTraffic(self.live, emit)
         self._latest_weights: WeightSource | None = None
         """From the last `sync`. A replacement gets them too."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -60,12 +68,9 @@ class EngineGroup:
 
     def _spawn(self) -> tuple[int, Remote[Engine]]:
         number = next(self._numbers)
-        kind = self.spec.settings.kind
         seat = min(set(range(self.spec.settings.count)) - set(self._seats.values()))
         self._seats[number] = seat
-        self._all[number] = Remote[Engine](
-            f"engine {number}", ENGINES.get(kind, kind), self.spec, **self._options(seat)
-        )
+        self._all[number] = Remote[Engine](f"engine {number}", _HOST, self.spec, **self._options(seat))
         return number, self._all[number]
 
     def _in_background(self, work: Coroutine[Any, Any, None], name: str) -> None:
@@ -84,8 +89,20 @@ class EngineGroup:
         vocabularies = await asyncio.gather(*(actor.call(Engine.start) for actor in self.actors))
         self._started = True
         for number in self._live:
-            self._in_background(self._watch(number), f"engine {number}")
+            self._look_after(number)
         return vocabularies[0] if vocabularies else _NO_VOCABULARY
+
+    def _look_after(self, number: int) -> None:
+        self._in_background(self._watch(number), f"engine {number}")
+        self._in_background(self._follow(number, self._live[number]), f"traffic of engine {number}")
+
+    async def _follow(self, number: int, actor: Remote[Engine]) -> None:
+        try:
+            await self.traffic.follow(number, cast(Remote[EngineHost], actor).bound(EngineHost.exchange))
+        except ActorLostError:
+            pass  # `_watch` finds that too.
+        except RunError as error:
+            self.lose(number, str(error))
 
     async def _watch(self, number: int) -> None:
         """A frozen engine would hold its requests for ever. Killing it sends them to the others."""
@@ -153,21 +170,11 @@ class EngineGroup:
             await self._report_loss(number, self._give_up(number), str(error) or "it did not start in time")
             return False
         self._emit("engine_replaced", engine=number, version=version)
-        self._in_background(self._watch(number), f"engine {number}")
+        self._look_after(number)
         return True
 
     def _none_left(self) -> RunError:
         return RunError(f"No engine is left, and new ones fail too. The last: {self._last_loss}")
-
-    @contextmanager
-    def least_loaded(self) -> Iterator[int]:
-        """Holds a place for one group. While there is no live engine, its requests wait in the workers."""
-        number = min(self._live, key=self._groups.__getitem__, default=0)
-        self._groups[number] += 1
-        try:
-            yield number
-        finally:
-            self._groups[number] -= 1
 
     async def sync(self, weights: WeightSource) -> Delivery:
         """An engine that fails to take the weights is given up."""
@@ -187,6 +194,7 @@ class EngineGroup:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self.traffic.write_event()
         live = self._live.values() if self._started else ()
         await asyncio.gather(
             *(asyncio.wait_for(actor.call(Engine.close), _CLOSE_TIMEOUT) for actor in live), return_exceptions=True

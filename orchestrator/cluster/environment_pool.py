@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -39,6 +40,7 @@ class EnvironmentPool:
         self.name = name
         self._settings = settings
         self.slots = Slots(settings.size)
+        self._balance = engines.traffic.balance
         self._abort = Abort()
         self._culprits = Culprits(settings.retries, record)
         self.stragglers = Stragglers(settings.hang_after)
@@ -75,10 +77,23 @@ class EnvironmentPool:
         """If its worker is lost, the episode goes on from its log on another."""
         async with self.slots.held(assignment.client) as waited:
             self.stragglers.note_start(assignment.episode_id)
-            assignment = replace(assignment, waited_for_slot=waited)
-            among_others = partial(self._workers.run_among_others, task_ref or task, assignment, log)
-            alone = partial(self._workers.run_apart, task_ref or task, assignment, log)
-            return await self._culprits.run(task, assignment, among_others, alone)
+            with self._on_an_engine(assignment) as engine:
+                assignment = replace(assignment, engine=engine, waited_for_slot=waited)
+                among_others = partial(self._workers.run_among_others, task_ref or task, assignment, log)
+                alone = partial(self._workers.run_apart, task_ref or task, assignment, log)
+                return await self._culprits.run(task, assignment, among_others, alone)
+
+    def _on_an_engine(self, assignment: Assignment) -> AbstractContextManager[int]:
+        if assignment.server:
+            return nullcontext(0)
+        name = assignment.episode_id
+        coming = max(min(len(self.stragglers.running), self.slots.size) - self.slots.in_use, 0)
+        return self._balance.place(name, assignment.group_id, coming, partial(self._note_pause, name))
+
+    def _note_pause(self, episode_id: str, seconds: float) -> None:
+        """A pause is our doing, so it counts towards no deadline."""
+        self.stragglers.note_pause(episode_id, seconds)
+        self._workers.note_pause(episode_id, seconds)
 
     async def collect_logs(self) -> None:
         await self._workers.collect_logs()

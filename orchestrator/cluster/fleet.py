@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sandloop.actors.engines.protocol import Vocabulary
@@ -74,8 +74,13 @@ class Fleet:
         assert self.weight_sync is not None
         return (await self.engines.sync(self.weight_sync)).drift
 
+    def take_metrics(self) -> dict[str, float]:
+        """The cost so far, and the engines' figures since the last call."""
+        return self.budget.metrics() | self.engines.traffic.take_metrics()
+
     def describe(self) -> str:
-        return self.pools.describe()
+        paused = self.engines.traffic.paused
+        return self.pools.describe() + (f"; {paused} paused for room in the engines' cache" if paused else "")
 
     def stacks(self) -> dict[str, str]:
         return _stacks_of(self.actors)
@@ -171,6 +176,9 @@ class _Starter:
             return engines, None
 
         loss = config.grpo.loss_settings()
+        if not on_gpus:
+            # The engines often wait for the learners, whose large products lose little when they do share a core.
+            hardware = replace(hardware, sharing=learner_count)
         spec = LearnerSpec(config.learner, loss, model, hardware, temperature, config.run.steps, config.run.seed)
         learners = LearnerGroup(spec, placement.learner)
         self._cleanup.push_async_callback(learners.close)

@@ -39,6 +39,8 @@ class TimedEpisode:
     """Its growth is the episode's progress."""
     began: float | None = None
     """When it got its slot. Waits for an image and for a slot are not its own doing."""
+    paused: float = 0.0
+    """Nor are the seconds for which its engine had no room for it."""
     last_progress: float = 0.0
     log_parts: int = 0
     spared: bool = False
@@ -47,7 +49,7 @@ class TimedEpisode:
 
     @property
     def age(self) -> float:
-        return 0.0 if self.began is None else _now() - self.began
+        return 0.0 if self.began is None else _now() - self.began - self.paused
 
     @property
     def stalled_for(self) -> float:
@@ -109,6 +111,12 @@ class Stragglers:
     def note_progress(self, episode_id: str) -> None:
         if episode_id in self.running:
             self.running[episode_id].last_progress = _now()
+
+    def note_pause(self, episode_id: str, seconds: float) -> None:
+        timed = self.running.get(episode_id)
+        if timed:
+            timed.paused += seconds
+            timed.last_progress = min(timed.last_progress + seconds, _now())
 
     @contextmanager
     def asking_a_worker(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +39,8 @@ class _Worker:
     tags: dict[str, str]
     known_engines: set[int]
     episodes: int = 0
+    pauses: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Those of its episodes that it has yet to hear of."""
     notes: NotesFile | None = None
     loss: Loss | None = None
     report: WorkerReport = field(default_factory=lambda: WorkerReport([]))
@@ -100,6 +102,7 @@ class WorkerGroup:
         self._tickets = itertools.count()
         self._late_calls: set[asyncio.Task[None]] = set()
         self._live: list[_Worker] = []
+        self._worker_of: dict[str, _Worker] = {}
         self._worker_added = asyncio.Condition()
         self._background: list[asyncio.Task[None]] = []
         self._has_lost_a_worker = False
@@ -158,6 +161,7 @@ class WorkerGroup:
     async def _run_on(self, worker: _Worker, task: Task, assignment: Assignment, log: LogCopy) -> Episode | Loss:
         self._stragglers.note_progress(assignment.episode_id)
         worker.episodes += 1
+        self._worker_of[assignment.episode_id] = worker
         so_far = LogSoFar(next(self._tickets), log.joined())
         worker.logs[so_far.ticket] = log
         try:
@@ -167,8 +171,13 @@ class WorkerGroup:
             return worker.loss or Loss(str(error))
         finally:
             worker.episodes -= 1
+            self._worker_of.pop(assignment.episode_id, None)
         self._death_rate.observe(episode)
         return episode
+
+    def note_pause(self, episode_id: str, seconds: float) -> None:
+        if episode_id in self._worker_of:
+            self._worker_of[episode_id].pauses[episode_id] += seconds
 
     async def _supervise_apart(self, worker: _Worker, has_ended: asyncio.Event) -> None:
         while worker in self._live and not has_ended.is_set():
@@ -250,7 +259,8 @@ class WorkerGroup:
         engines = self._engines.generate_calls()
         new_engines = {number: engines[number] for number in engines.keys() - worker.known_engines}
         worker.known_engines = set(engines)
-        control = Control(tuple(engines), self._death_rate.value, new_engines)
+        control = Control(tuple(engines), self._death_rate.value, new_engines, dict(worker.pauses))
+        worker.pauses.clear()
         try:
             async with asyncio.timeout(self._settings.worker_timeout):
                 with self._stragglers.asking_a_worker():

@@ -65,6 +65,9 @@ SECTIONS = {
         Panel("What limits the step", tuple(f"limited_by/{stage}" for stage in WORDS), stacked=True),
         Panel("Seconds a step", ("time/total",)),
         Panel("Staleness (steps)", ("val/staleness",)),
+        Panel("Prefix cache: hits and losses", ("engine/cache_hit_rate", "engine/recomputed_rate")),
+        Panel("Episodes paused for room in the cache", ("engine/paused_episodes",)),
+        Panel("Tokens on the fullest engine, over the mean", ("engine/fullest_over_mean",)),
     ),
     "Cost": (Panel("Sandbox-hours", ("cost/sandbox_hours",)), Panel("Dollars", ("cost/usd",))),
     "Learner": (

@@ -11,7 +11,6 @@ from typing import Any
 from sandloop.actors.errors import RunError
 from sandloop.actors.records import Assignment, Blame, Episode, Outcome, Task
 from sandloop.orchestrator.algorithms.advantages import Algorithm
-from sandloop.orchestrator.cluster.engine_group import EngineGroup
 from sandloop.orchestrator.cluster.environment_pool import Pools
 from sandloop.orchestrator.cluster.episode_logs import EpisodeLogs
 from sandloop.orchestrator.cluster.stragglers import Stragglers
@@ -38,9 +37,8 @@ class RolloutCore:
     Each group that starts comes back exactly once, and each of its episodes is in the journal exactly once.
     """
 
-    def __init__(self, pools: Pools, engines: EngineGroup, algorithm: Algorithm, journal: Journal, seed: int) -> None:
+    def __init__(self, pools: Pools, algorithm: Algorithm, journal: Journal, seed: int) -> None:
         self._pools = pools
-        self._engines = engines
         self._algorithm = algorithm
         self._journal = journal
         self._seed = seed
@@ -180,22 +178,20 @@ class RolloutCore:
     async def _run_until_cancelled(
         self, order: Order, cancelled: asyncio.Event, ended: dict[str, _Ended], kept: dict[str, Episode]
     ) -> None:
-        # A group stays on one engine, whose prefix cache then holds the prompt that its episodes share.
-        with self._engines.least_loaded() as engine:
-            assignments = [self._assignment(order, one, engine) for one in order.episode_ids if one not in kept]
-            running = asyncio.create_task(self._run_episodes(order, assignments, ended, kept))
-            cancelling = asyncio.create_task(cancelled.wait())
-            try:
-                await asyncio.wait([running, cancelling], return_when=asyncio.FIRST_COMPLETED)
-                if running.cancelled():
-                    raise RunError(f"An episode of group {order.group_id} was cancelled, and not by the run.")
-                if running.done():
-                    running.result()
-            finally:
-                running.cancel()
-                cancelling.cancel()
+        assignments = [self._assignment(order, one) for one in order.episode_ids if one not in kept]
+        running = asyncio.create_task(self._run_episodes(order, assignments, ended, kept))
+        cancelling = asyncio.create_task(cancelled.wait())
+        try:
+            await asyncio.wait([running, cancelling], return_when=asyncio.FIRST_COMPLETED)
+            if running.cancelled():
+                raise RunError(f"An episode of group {order.group_id} was cancelled, and not by the run.")
+            if running.done():
+                running.result()
+        finally:
+            running.cancel()
+            cancelling.cancel()
 
-    def _assignment(self, order: Order, episode_id: str, engine: int) -> Assignment:
+    def _assignment(self, order: Order, episode_id: str) -> Assignment:
         seed = int.from_bytes(hashlib.sha256(f"{self._seed}/{episode_id}".encode()).digest()[:4])
         return Assignment(
             episode_id,
@@ -203,7 +199,6 @@ class RolloutCore:
             seed,
             order.temperature,
             order.version,
-            engine,
             client=order.client,
             server=order.server,
         )

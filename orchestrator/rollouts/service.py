@@ -65,7 +65,7 @@ async def open_session(plan: Plan) -> AsyncIterator[ServiceSession]:
         # It is not started: the caller may take as long as it likes between two groups.
         watchdog = Watchdog(config.watchdog, folder.journal.emit)
         async with running_fleet(plan, folder, watchdog) as fleet:
-            core = RolloutCore(fleet.pools, fleet.engines, algorithm, folder.journal, seed)
+            core = RolloutCore(fleet.pools, algorithm, folder.journal, seed)
             try:
                 yield ServiceSession(fleet, core)
             finally:

@@ -8,6 +8,7 @@ WORDS = {
     "creates": "creating sandboxes",
     "commands": "sandbox commands",
     "engines": "the engines",
+    "cache": "the size of the engines' cache",
     "learner": "the learner",
     "staleness": "staleness",
 }

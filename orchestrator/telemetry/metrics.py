@@ -86,12 +86,12 @@ class Metrics:
     """Makes each step's row, and sends it to the sinks: the run folder, the terminal and wandb."""
 
     def __init__(
-        self, pools: Mapping[str, MeasuredPool], cost: Callable[[], Row], watchdog: Watchdog, sinks: Sequence[Sink]
+        self, pools: Mapping[str, MeasuredPool], of_fleet: Callable[[], Row], watchdog: Watchdog, sinks: Sequence[Sink]
     ) -> None:
-        """`pools` is by `Task.environment`."""
+        """`pools` is by `Task.environment`. `of_fleet` gives the cost and the engines' figures, once a step."""
         self._pools = pools
         self._parts = {environment: PartMetrics(pool.name) for environment, pool in pools.items()}
-        self._cost = cost
+        self._of_fleet = of_fleet
         self._watchdog = watchdog
         self._sinks = sinks
         self._episodes = 0
@@ -119,7 +119,7 @@ class Metrics:
         row |= stats
         row |= _tally_metrics(tally)
         row["episode"] = self._episodes
-        row |= self._cost()
+        row |= self._of_fleet()
         row |= self._time_metrics(tally)
         for environment, pool in self._pools.items():
             row |= _pool_metrics(tally.by_environment[environment], pool)

@@ -58,7 +58,7 @@ async def started(plan: Plan, folder: RunFolder) -> AsyncIterator[Runtime]:
         with progress.shown(), ray_session():
             watched = ray_watched(config.watchdog.silent_after, folder.journal.emit)
             async with watched, running_fleet(plan, folder, watchdog) as fleet:
-                core = RolloutCore(fleet.pools, fleet.engines, algorithm, folder.journal, config.run.seed)
+                core = RolloutCore(fleet.pools, algorithm, folder.journal, config.run.seed)
                 try:
                     yield Runtime(fleet, core, watchdog, progress)
                 finally:
@@ -122,7 +122,7 @@ async def _train(
     watchdog = runtime.watchdog
     feed = BatchFeed(plan, runtime.core, sampler, folder)
     evaluator = Evaluator(plan, folder, fleet, runtime.core, watchdog)
-    metrics = Metrics(fleet.pools.by_environment, fleet.budget.metrics, watchdog, sinks)
+    metrics = Metrics(fleet.pools.by_environment, fleet.take_metrics, watchdog, sinks)
     if folder.resumed:
         metrics.restore(folder.resumed.state["metrics"])
     saver = Saver(plan, folder, fleet, feed, metrics, watchdog)

@@ -76,7 +76,7 @@ async def run(config: Config, learner_seconds: float) -> list[Step]:
     with tempfile.TemporaryDirectory() as path, open_run_folder(Path(path), config) as folder:
         watchdog = Watchdog(config.watchdog, folder.journal.emit)
         async with running_fleet(replace(plan, train_tasks=[]), folder, watchdog) as fleet:
-            core = RolloutCore(fleet.pools, fleet.engines, Grpo(), folder.journal, seed=0)
+            core = RolloutCore(fleet.pools, Grpo(), folder.journal, seed=0)
             began = time.monotonic()
             async with BatchFeed(plan, core, ShuffledPasses([task], {}, seed=0), folder) as feed:
                 for step in range(1, config.run.steps + 1):

@@ -32,6 +32,12 @@ CASES = {
     "backends": Case(
         "--sandboxes 2 --rounds 1 --max-ratio 1000 --json", "root_user nono", r'"aio": \{"one_call_s": \d'
     ),
+    "balance": Case("--steps 5", "", r'"by tokens": \{"fullest_over_mean": \d'),
+    "cache": Case(
+        "--slots 4 --episodes 4 --turns 2 --context 256 --times 1 --cases with",
+        "bubblewrap",
+        r'"cache_tokens": 1024, "graded": 4, .*"computed": [1-9]',
+    ),
     "engine": Case("--steps 1 --prompts 2 --samples 2 --tokens 2", "smollm", r"transformers' [\d.]+ s: [\d.]+ times"),
     "episode_logs": Case("--episodes 2 --tokens 2048", "", r'"driver_us_a_turn": \d.*"load": \{"seconds": \d'),
     "episode_writes": Case("--episodes 2 --tokens 2048 --steps 1", "", r'"longest_pause_s": \d.*"bytes_a_token": \d'),

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from sandloop.actors.records import Episode, Outcome, Task
 from sandloop.actors.worker.env_worker import WorkerReport
 from sandloop.orchestrator.algorithms.advantages import Grpo
+from sandloop.orchestrator.cluster.engine_traffic import EngineTraffic
 from sandloop.orchestrator.cluster.environment_pool import EnvironmentPool, Pools
 from sandloop.orchestrator.cluster.signals import Abort
 from sandloop.orchestrator.config import load_config
@@ -33,6 +34,11 @@ def now():
 def in_virtual_time(work):
     with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
         return runner.run(work)
+
+
+def engines_without_ray(count=1):
+    """What a pool needs of an `EngineGroup`."""
+    return SimpleNamespace(traffic=EngineTraffic(lambda: range(count), lambda *_, **__: None), generate_calls=dict)
 
 
 class _PoolsWithoutRay(Pools):
@@ -63,6 +69,7 @@ class Simulation(RunFolder):
         self._play = play
         self.config = load_config(None, {"run.dir": str(path)} | dict(settings))
         self.tasks = [Task(f"t{number}", "terminal", ()) for number in range(tasks)]
+        self.engines = engines_without_ray(self.config.engine.count)
         self._tickets = {}
         self._parts_sent = Counter()
         self._log_parts = []
@@ -115,10 +122,9 @@ class Simulation(RunFolder):
 
     @contextlib.asynccontextmanager
     async def core(self, folder):
-        engines = SimpleNamespace(least_loaded=lambda: contextlib.nullcontext(0), generate_calls=dict)
-        pool = EnvironmentPool("pool", self.config.pool, lambda _: self, {}, engines, list)
+        pool = EnvironmentPool("pool", self.config.pool, lambda _: self, {}, self.engines, list)
         algorithm = Grpo(self.config.grpo.advantage)
-        core = RolloutCore(_PoolsWithoutRay({"": pool}, Abort()), engines, algorithm, folder.journal, 0)
+        core = RolloutCore(_PoolsWithoutRay({"": pool}, Abort()), algorithm, folder.journal, 0)
         await pool.start(None)
         try:
             yield core

@@ -248,8 +248,26 @@ def _latencies(timeline: Timeline, clock: Clock) -> list[Chart]:
         chart("Create latency", ready, waited + took),
         chart("Call latency, as an episode's mean", ended[calls > 0], stages["commands"][calls > 0] / calls[calls > 0]),
         chart("Wait for a slot", ended, stages["pool_size"]),
-        chart("An episode's wait for the engines", ended, stages["engines"]),
+        chart("An episode's wait for the engines", ended, stages["engines"] + stages["cache"]),
     ]
+
+
+def _cache(timeline: Timeline, clock: Clock) -> list[Chart]:
+    times, prompt, cached, recomputed, paused = timeline.cache.columns
+    charts = []
+    if prompt.any():
+        whole = clock.sums(times, prompt)
+        whole[whole == 0] = np.nan
+        parts = {"found in the cache": cached, "lost, and computed again": recomputed}
+        series = [
+            Series(name, _points(clock.middles, clock.sums(times, part) / whole), "joined")
+            for name, part in parts.items()
+        ]
+        charts.append(Chart("Share of prompt tokens", "time", series, resumes=clock.resumes))
+    if paused.any():
+        series = [Series("episodes", _points(clock.middles, clock.means(times, paused)), "joined")]
+        charts.append(Chart("Paused for room in the cache", "time", series, resumes=clock.resumes))
+    return charts
 
 
 def _failures(timeline: Timeline, clock: Clock) -> Chart:
@@ -296,6 +314,7 @@ def charts_of(facts: Facts) -> dict[str, list[Chart]]:
     if alive:
         main += slots
     main += latencies
+    main += _cache(timeline, coarse)
     learner = [Chart(title, "step", [Series(name, by_step(rows, name))]) for name, title in LEARNER.items()]
     parts = _parts(rows)
     marks = {axis: marks_of(facts, axis) for axis in {chart.x for chart in (*main, *parts, *learner)}}

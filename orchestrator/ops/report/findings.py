@@ -19,6 +19,7 @@ _MANY_EXCLUDED = 0.02
 _MANY_DEATHS = 0.05
 _MANY_FAULTS = 0.1
 _MUCH_TIME = 0.25
+_MUCH_RECOMPUTED = 0.25
 _MAX_NAMED = 5
 # Engine and learner differ by about 0.01 to 0.1 in bfloat16, and by more than 1 when weights are out of date.
 _LOGPROB_GAP = 0.3
@@ -184,6 +185,36 @@ def _about_learning(facts: Facts) -> Iterator[Finding]:
             yield Finding(what, f"Raise {key} from {facts.run.setting(key)}.")
 
 
+def for_a_larger_cache(facts: Facts) -> tuple[str, str]:
+    """The setting that gives the episodes more cache, and how to change it."""
+    setting = facts.run.setting
+    fewer = "A lower pool.size holds fewer sandboxes that only wait."
+    if setting("engine.cache_tokens"):
+        given = setting("engine.cache_tokens")
+        return "engine.cache_tokens", f"Raise engine.cache_tokens from {given:,} if the cache holds more. {fewer}"
+    if facts.timeline.hardware.get("device") == "cpu":
+        return "engine.cache_size", f"Raise engine.cache_size if there is memory to spare. {fewer}"
+    return "engine.count", (
+        f"Raise engine.count from {setting('engine.count')}, or give each engine more memory with "
+        f"engine.gpu_memory_utilization or engine.tensor_parallel. {fewer}"
+    )
+
+
+def _about_the_cache(facts: Facts) -> Iterator[Finding]:
+    found, lost = facts.timeline.cache_rates or (0, 0)
+    if lost < _MUCH_RECOMPUTED:
+        return
+    what = (
+        f"The engines' cache thrashes: {lost:.0%} of prompt tokens had been dropped from it between an episode's "
+        f"turns, and were computed again. Its hit rate is {found:.0%}."
+    )
+    given = facts.run.setting("engine.cache_tokens")
+    if given is None:
+        yield Finding(what, f"Episodes keep their room only during short commands. {for_a_larger_cache(facts)[1]}")
+    else:
+        yield Finding(what, f"Unset engine.cache_tokens, which is {given:,}, so that episodes wait for room in it.")
+
+
 def findings_in(facts: Facts) -> list[Finding]:
     """The grave ones first."""
     found = [
@@ -192,6 +223,7 @@ def findings_in(facts: Facts) -> list[Finding]:
         *_about_the_policy_and_tasks(facts),
         *_about_the_clients(facts),
         *_about_leaks(facts),
+        *_about_the_cache(facts),
         *_about_learning(facts),
     ]
     return sorted(found, key=lambda finding: not finding.grave)

@@ -13,7 +13,7 @@ from sandloop.orchestrator.store.saved_run import Handlers
 from sandloop.orchestrator.telemetry.spending import SandboxLife
 
 Numbers = NDArray[np.float64]
-_EPISODE_STAGES = ("pool_size", "creates", "commands", "engines")
+_EPISODE_STAGES = ("pool_size", "creates", "commands", "engines", "cache")
 
 
 class Samples:
@@ -50,6 +50,8 @@ class Timeline:
         """When each ended, its number of calls, and its seconds in each stage."""
         self.rewards = Samples()
         """When each graded episode ended, and its reward."""
+        self.cache = Samples(5)
+        """For each `cache_used`: its time, its prompt, cached and recomputed tokens, and the episodes then paused."""
         self.failures: defaultdict[str, list[float]] = defaultdict(list)
         self.hardware: Event = {}
         self.loadtest: Event = {}
@@ -60,6 +62,7 @@ class Timeline:
         return {
             "sandbox_created": lambda event: self.creates.add(event["time"], event.get("waited", 0), event["seconds"]),
             "episode_ended": self._ended,
+            "cache_used": self._cache_used,
             "create_failed": self._create_failed,
             "service_full": self._create_failed,
             "run_started": lambda _: self.loadtest.clear(),
@@ -72,6 +75,16 @@ class Timeline:
 
     def add_failure(self, kind: str, time: float) -> None:
         self.failures[kind].append(time)
+
+    def _cache_used(self, event: Event) -> None:
+        tokens = event["prompt_tokens"], event["cached_tokens"], event["recomputed_tokens"]
+        self.cache.add(event["time"], *tokens, event["paused"])
+
+    @property
+    def cache_rates(self) -> tuple[float, float] | None:
+        """The shares of all prompt tokens that were found in the engines' cache, and that it had lost."""
+        _, prompt, cached, recomputed, _ = self.cache.columns.sum(axis=1)
+        return (cached / prompt, recomputed / prompt) if prompt else None
 
     def _create_failed(self, event: Event) -> None:
         self._failed_creates[_pool_of(event)] += 1

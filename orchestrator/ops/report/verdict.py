@@ -6,7 +6,7 @@ import numpy as np
 
 from sandloop.orchestrator.config.sections import GrpoSettings
 from sandloop.orchestrator.ops.report.facts import Facts, qualified
-from sandloop.orchestrator.ops.report.findings import Finding, findings_in
+from sandloop.orchestrator.ops.report.findings import Finding, findings_in, for_a_larger_cache
 from sandloop.orchestrator.telemetry.bottleneck import PHASES, WORDS
 from sandloop.orchestrator.telemetry.figures import counted
 
@@ -150,6 +150,8 @@ def _remedy(stage: str, facts: Facts, name: str | None) -> tuple[str, str]:
             )
         case "engines":
             return "engine.count", f"Raise engine.count from {setting('engine.count')}.{cores}"
+        case "cache":
+            return for_a_larger_cache(facts)
         case "staleness":
             ahead = setting("grpo.async_steps")
             most = setting("grpo.max_staleness")
@@ -171,6 +173,9 @@ def verdict_on(facts: Facts) -> Verdict:
     stage, evidence = _limit(facts)
     if stage is None:
         return Verdict(None, "What limits this run is not known yet.", evidence, None, "", findings)
+    rates = facts.timeline.cache_rates
+    if rates and stage in ("engines", "cache"):
+        evidence += f" The prefix cache's hit rate was {rates[0]:.0%}."
     name = _environment(stage, facts)
     setting, remedy = (qualified(text, name) for text in _remedy(stage, facts, name))
     return Verdict(stage, f"This run is limited by {WORDS[stage]}.", evidence, setting, remedy, findings)

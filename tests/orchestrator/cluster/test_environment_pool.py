@@ -6,9 +6,11 @@ import os
 import signal
 import uuid
 
+import numpy as np
 import psutil
 import pytest
 
+from sandloop.actors.engines.protocol import Request
 from sandloop.actors.envs.settings import EnvSettings
 from sandloop.actors.records import Assignment, Outcome
 from sandloop.actors.remote import Remote
@@ -28,14 +30,14 @@ SOLVE = fenced(f"echo 42 > answer; {SUBMIT}")
 
 
 class Bench:
-    def __init__(self, script, kind, backend, engine, settings):
+    def __init__(self, script, kind, backend, engine, env, settings):
         self.run_id, self.events = uuid.uuid4().hex, []
         self.engines = EngineGroup(
             scripted_spec(script, **engine), lambda *_, **__: None, lambda _: {"num_cpus": 0}, Abort()
         )
 
         def spawn(tags):
-            spec = WorkerSpec(EnvSettings(kind=kind), SandboxSettings(backend=backend), tags=tags)
+            spec = WorkerSpec(EnvSettings(kind=kind, **env), SandboxSettings(backend=backend), tags=tags)
             return Remote(
                 "env worker",
                 "sandloop.actors.worker.env_worker:EnvWorker",
@@ -58,8 +60,8 @@ class Bench:
 
 
 @contextlib.asynccontextmanager
-async def bench(*script, kind="terminal", backend="auto", engine=(), **settings):
-    bench = Bench(list(script), kind, backend, dict(engine), settings)
+async def bench(*script, kind="terminal", backend="auto", engine=(), env=(), **settings):
+    bench = Bench(list(script), kind, backend, dict(engine), dict(env), settings)
     async with pool_started(bench.pool, bench.engines):
         yield bench
     assert not processes_of_sandboxes(bench.run_id)
@@ -82,6 +84,21 @@ async def test_slots_go_first_come_first_served_and_the_stats_add_up():
     async with bench(SOLVE, size=1) as b:
         await asyncio.gather(*b.start(5))
     assert [event["episode_id"] for event in b.logged("sandbox_created")] == list("01234")
+
+
+async def test_a_pause_for_room_in_the_cache_counts_towards_no_deadline(tmp_path):
+    gate = {"books": str(tmp_path / "books"), "version": 0, "turn": 9}
+    engine = {"kind": "tests.support.gated_engine:Gated", "options": gate, "cache_tokens": 100}
+    async with bench(SOLVE, engine=engine, env={"episode_timeout": 7}, size=1) as b:
+        endless = Request(np.zeros(100, np.int32), 1, turn=9, episode="older")
+        older = asyncio.ensure_future(b.engines.generate_calls()[0](endless))
+        await eventually((tmp_path / "books").exists)
+        (running,) = b.start(1)
+        await eventually(lambda: running.done() or any(one.paused > 7 for one in b.pool.stragglers.running.values()))
+        assert b.engines.traffic.take_metrics()["engine/paused_episodes"] == 1
+        older.cancel()
+        episode = await running
+    assert episode.reward == 1 and episode.stage_seconds["engines"] < 7 < episode.stage_seconds["cache"]
 
 
 async def test_one_worker_runs_more_episodes_at_once_than_rays_default_allows():

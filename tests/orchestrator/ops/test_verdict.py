@@ -38,6 +38,8 @@ def facts_of(folder, *events, **files):
         ("creates", [created("a"), event("create_failed")], {}, "sandbox.create_timeout", "doctor"),
         ("commands", [], {}, "sandbox.cpus", "env.command_timeout"),
         ("engines", [], {}, "engine.count", "from 1"),
+        ("cache", [], {}, "engine.count", "engine.gpu_memory_utilization"),
+        ("cache", [event("actors_requested", device="cpu")], {}, "engine.cache_size", "lower pool.size"),
         ("staleness", [], {}, "grpo.max_staleness", "from 4"),
         ("learner", [], {"time/training": 9, "time/weight_sync": 1}, "learner.count", "from 1"),
         ("learner", [], {"time/training": 1, "time/weight_sync": 9}, "grpo.prompts_per_step", "the weights"),
@@ -68,6 +70,31 @@ def test_without_steps_the_episodes_say_what_they_waited_for(tmp_path):
     assert hosted.setting == "pool.size" and "runs elsewhere" in hosted.remedy
     assert "--think" in verdict_on(facts_of(tmp_path, episode | {"group_id": "load"})).remedy
     assert verdict_on(facts_of(tmp_path)).limited_by is None
+
+
+def cache_used(time, cached, recomputed, paused=0):
+    return event(
+        "cache_used", time, prompt_tokens=1000, cached_tokens=cached, recomputed_tokens=recomputed, paused=paused
+    )
+
+
+def test_a_cache_that_is_too_small_is_named_with_its_hit_rate_and_plotted(tmp_path):
+    episode = ended(stage_seconds={"engines": 1, "cache": 3})
+    facts = facts_of(tmp_path, cache_used(1, 900, 0), cache_used(9, 700, 200, paused=5), episode, finished(10))
+    verdict = verdict_on(facts)
+    assert (verdict.limited_by, verdict.findings) == ("cache", []) and "hit rate was 80%" in verdict.evidence
+    charts = {chart.title: [[y for _, y in one.points] for one in chart.series] for chart in charts_of(facts)["run"]}
+    assert charts["Share of prompt tokens"] == [[0.9, 0.7], [0, 0.2]]
+    assert charts["Paused for room in the cache"] == [[0, 5]]
+
+
+@pytest.mark.parametrize(
+    ("engine", "words"), [({"cache_tokens": 0}, "Unset engine.cache_tokens"), ({}, "engine.count")]
+)
+def test_a_cache_that_thrashes_is_a_finding(tmp_path, engine, words):
+    facts = facts_of(tmp_path, cache_used(1, 100, 800), finished(2), settings={"engine": engine})
+    (finding,) = verdict_on(facts).findings
+    assert "thrashes: 80%" in finding.what and "hit rate is 10%" in finding.what and words in finding.remedy
 
 
 def test_what_is_grave_comes_first(tmp_path):

@@ -1,7 +1,6 @@
 """The rollout core's stream, over episodes that end when the test says."""
 
 import asyncio
-import contextlib
 import itertools
 from collections import defaultdict
 from types import SimpleNamespace
@@ -23,8 +22,7 @@ class Bench:
         self.rewards = defaultdict(asyncio.Future)
         self.journal = []
         self.logs = EpisodeLogs(lambda: asyncio.sleep(0))
-        engines = SimpleNamespace(least_loaded=lambda: contextlib.nullcontext(0))
-        self.core = RolloutCore(self, engines, Grpo(), SimpleNamespace(episodes_ended=self.journal.extend), seed=0)
+        self.core = RolloutCore(self, Grpo(), SimpleNamespace(episodes_ended=self.journal.extend), seed=0)
 
     def share(self, task):
         return task

@@ -23,6 +23,7 @@ from sandloop.orchestrator.rollouts.sampler import ShuffledPasses
 from sandloop.orchestrator.store.episodes import Fate
 from sandloop.orchestrator.training.batches import BatchFeed
 from sandloop.orchestrator.training.work_in_flight import WorkInFlight
+from tests.support.simulation import engines_without_ray
 from tests.support.virtual_time import VirtualTimeLoop
 
 STEPS, GROUPS, SAMPLES = 12, 2, 3
@@ -110,10 +111,9 @@ class World:
         def record(events):
             self.seen.update(event["event"] for event in events)
 
-        engines = SimpleNamespace(least_loaded=lambda: contextlib.nullcontext(0), generate_calls=dict)
-        pool = EnvironmentPool("pool", config.pool, lambda _: Worker(self), {}, engines, record)
+        pool = EnvironmentPool("pool", config.pool, lambda _: Worker(self), {}, engines_without_ray(), record)
         plan = Plan(config, [Task(f"t{n}", "terminal", ()) for n in range(9)], [])
-        core = RolloutCore(PoolsWithoutRay({"": pool}, Abort()), engines, self.algorithm, folder.journal, 0)
+        core = RolloutCore(PoolsWithoutRay({"": pool}, Abort()), self.algorithm, folder.journal, 0)
         feed = BatchFeed(plan, core, self.sampler or ShuffledPasses(plan.train_tasks, {}, 0), folder)
         if self.saved[0]:
             # As from a checkpoint that has no work in flight.

@@ -124,8 +124,7 @@ class World(RunFolder):
             self.in_learners = json.loads((folder.resumed.path / "weights").read_text()) if folder.step else [0]
             self.in_engines = list(self.in_learners)
             self.steps, self.in_step = folder.step, True
-            engines = SimpleNamespace(least_loaded=lambda: contextlib.nullcontext(0))
-            core = RolloutCore(self, engines, Grpo(), folder.journal, 0)
+            core = RolloutCore(self, Grpo(), folder.journal, 0)
             feed = BatchFeed(plan, core, ShuffledPasses(self.tasks, {}, 0), folder)
             watchdog = Watchdog(config.watchdog, folder.journal.emit)
             pools = {name: SimpleNamespace(name=name or "env", stats=dict) for name in config.parts()}
