@@ -117,6 +117,8 @@ class Batcher:
             promised += job.reserved
             for token in request.prompt_ids.tolist():
                 self._tree.extend(job.path, token)
+            # A token that another running request has is computed once for both.
+            job.partial.cached_tokens = sum(node.computed or node.users > 1 for node in job.path.nodes)
             self._running.append(job)
 
     def _plan(self) -> tuple[list[Branch], list[int], dict[int, int]]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from sandloop.actors.engines.batcher import BatchedRequest, Batcher
 from sandloop.actors.engines.partial_completion import PartialCompletion
-from sandloop.actors.engines.protocol import Completion, Request, StallClock, Vocabulary
+from sandloop.actors.engines.protocol import CacheSize, Completion, Request, StallClock, Vocabulary
 from sandloop.actors.engines.settings import EngineSpec
 from sandloop.actors.engines.syncing import WRONG, Shapes
 from sandloop.actors.engines.transformers_adapter import ServedAdapter
@@ -27,6 +27,7 @@ from sandloop.actors.modeling.weights import saved_buffers, tensors_in
 from sandloop.actors.records import WeightBucket
 
 T = TypeVar("T")
+_MOST_DECODING_ROWS = 96
 
 
 class TransformersEngine:
@@ -77,6 +78,9 @@ class TransformersEngine:
                 f"{longest}. Raise it, or lower rollout.max_tokens."
             )
         return self._vocabulary
+
+    def prefix_cache_size(self) -> CacheSize:
+        return CacheSize(self._batcher.capacity)
 
     async def generate(self, request: Request) -> Completion:
         if self._failure:
@@ -154,7 +158,11 @@ class TransformersEngine:
 
 
 class _OneDnnLinear(nn.Module):
-    """For decoding on a CPU. With the 4 to 64 rows of a pass, oneDNN takes a third less time than MKL."""
+    """For decoding on a CPU, where a pass has a few rows and reading the weights is most of the work.
+
+    A matrix product first copies its second operand into blocks. So the few rows go second, and the weights are read
+    once, where they lie. For 4 to 16 rows that takes a third less time.
+    """
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -162,11 +170,12 @@ class _OneDnnLinear(nn.Module):
         self.bias = layer.bias
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        rows = inputs.numel() // inputs.shape[-1]
-        if rows < 2:
+        rows = inputs.flatten(0, -2)
+        if not 1 < len(rows) <= _MOST_DECODING_ROWS:
             return nn.functional.linear(inputs, self.weight, self.bias)
-        output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
-        return output
+        columns: torch.Tensor = torch.ops.mkldnn._linear_pointwise(self.weight, rows.contiguous(), None, "none", [], "")
+        output = columns.T.contiguous().view(*inputs.shape[:-1], -1)
+        return output if self.bias is None else output.add_(self.bias)
 
 
 def _use_onednn(model: nn.Module) -> None:

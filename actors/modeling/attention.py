@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from sandloop.actors.modeling.varlen import attention_kernel, sdpa
@@ -28,6 +29,8 @@ _HYBRID_ARCHITECTURES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_
 # Short branches share one masked call until its mask has this many cells; past that, the wasted products cost
 # more than another call does.
 _MAX_MASK_CELLS = 1 << 14
+# Decoding branches each get a padded copy of their keys while that makes at most this many of each distinct key.
+_MAX_KEY_COPIES = 3
 
 
 def has_plain_attention(config: PreTrainedConfig) -> bool:
@@ -120,6 +123,27 @@ def _mask(branches: Sequence[Branch], sorted_keys: NDArray[np.int64]) -> NDArray
     return np.concatenate(parts)
 
 
+def _decode_apart(branches: Sequence[Branch]) -> bool:
+    """Whether each has one new token, and they share so little that a joint mask would hide most of its products."""
+    if any(branch.new > 1 for branch in branches):
+        return False
+    padded = len(branches) * max(len(branch.slots) for branch in branches)
+    distinct = np.count_nonzero(np.bincount(np.concatenate([branch.slots for branch in branches])))
+    return bool(padded <= _MAX_KEY_COPIES * distinct)
+
+
+def _attend_apart(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, visible: torch.Tensor
+) -> torch.Tensor:
+    """Each row attends to its own equally long run of the keys. `visible` is by row and key, and hides the padding."""
+    rows, heads, width = query.shape
+    key, value = (part.unflatten(0, (rows, -1)).transpose(1, 2) for part in (key, value))
+    # The heads that share a key head stand in for its queries, so its keys are read once.
+    query = query.unflatten(1, (key.shape[1], -1))
+    output = scaled_dot_product_attention(query, key, value, visible[:, None, None], scale=scale)
+    return output.reshape(rows, heads, width)
+
+
 def _bounds(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
     """Where each sequence starts, and where the last one ends. Flash attention takes only int32."""
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
@@ -131,10 +155,20 @@ class TreeLayout:
     def __init__(self, branches: Sequence[Branch], device: torch.device, cache: KeyValueCache | None = None) -> None:
         self._device = device
         self._cache = cache
-        # A group's samples decode from mostly the same keys, and on a CPU a copy for each would take most of a step.
-        self._blocks = _blocks(branches) if cache and device.type == "cpu" else []
+        self._blocks: list[_Block] = []
+        self._visible: torch.Tensor | None = None
+        keys = [branch.slots for branch in branches]
+        decodes_on_cpu = cache is not None and device.type == "cpu"
+        if decodes_on_cpu and _decode_apart(branches):
+            lengths = np.array([len(slots) for slots in keys])
+            self._visible = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
+            # A branch's own slots pad it: an unused one may hold a NaN, which no mask would hide.
+            keys = [np.resize(slots, lengths.max()) for slots in keys]
+        elif decodes_on_cpu:
+            # A group's samples decode from mostly the same keys, and a copy for each would take most of a step.
+            self._blocks = _blocks(branches)
+            keys = [block.keys for block in self._blocks]
         self._rows = [block.rows for block in self._blocks] or [branch.new for branch in branches]
-        keys = [block.keys for block in self._blocks] or [branch.slots for branch in branches]
         self._lengths = [len(slots) for slots in keys]
         # Without a cache or a shared prefix, each branch's keys are its own rows.
         self._keys = self._tensor(np.concatenate(keys)) if cache or self._lengths != self._rows else None
@@ -178,6 +212,8 @@ class TreeLayout:
         if self._keys is not None:
             key = key.index_select(0, self._keys)
             value = value.index_select(0, self._keys)
+        if self._visible is not None:
+            return _attend_apart(query, key, value, scale, self._visible)
         if self._blocks:
             parts = query.split(self._rows), key.split(self._lengths), value.split(self._lengths)
             blocks = zip(self._blocks, *parts, strict=True)

@@ -1,3 +1,6 @@
+import asyncio
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,8 @@ from sandloop.actors.engines.batcher import BatchedRequest, Batcher
 from sandloop.actors.engines.partial_completion import PartialCompletion
 from sandloop.actors.engines.protocol import Request
 from sandloop.actors.engines.scripted import byte_vocabulary
+from sandloop.actors.engines.settings import EngineSettings, EngineSpec
+from sandloop.actors.engines.transformers import TransformersEngine
 from sandloop.actors.modeling.attention import PLAIN_ARCHITECTURES
 from sandloop.actors.modeling.loading import load_model
 from sandloop.actors.modeling.settings import Hardware, ModelSettings
@@ -50,6 +55,24 @@ def test_each_plain_architecture_is_exact_across_a_chunked_prefill(tmp_path, arc
     drain(batcher)
     for job in jobs:
         assert_exact(plain_model(name), job)
+
+
+async def test_the_engine_is_exact_for_unshared_prompts_of_unequal_lengths_in_a_model_with_biases(tmp_path):
+    name = save_tiny_model(tmp_path, "qwen2")
+    model = copy.deepcopy(plain_model(name))  # Off the file, which is about to be written again.
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            if key.endswith("bias"):
+                parameter.normal_()
+    model.save_pretrained(name)
+    engine = TransformersEngine(EngineSpec(EngineSettings(cache_size="8MB"), ModelSettings(name=name), Hardware(), 256))
+    await engine.start()
+    prompts = [np.random.default_rng(length).integers(0, 256, length, np.int32) for length in (9, 20, 33, 60)]
+    replies = await asyncio.gather(*(engine.generate(Request(prompt, 8, seed=0)) for prompt in prompts))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        with torch.no_grad():
+            expected = plain_logprobs(model, [*prompt, *reply.token_ids], 1.0)[len(prompt) - 1 :]
+        np.testing.assert_allclose(reply.logprobs, expected, atol=1e-4)
 
 
 def test_each_distinct_token_is_computed_once_within_a_version(tiny_model):
