@@ -16,7 +16,9 @@ SKIPPED_UPDATES = "optim/skipped_updates"
 class LearnerSettings(Settings):
     """The optimiser, and how the training is spread over GPUs and fitted into their memory."""
 
-    count: int = Field(1, ge=1, description="Learner actors. Each takes one GPU where there are GPUs.")
+    count: int = Field(
+        1, ge=1, description="How many learner processes train the model. Each takes one GPU where there are GPUs."
+    )
     learning_rate: float = Field(1e-6, ge=0, description="AdamW's learning rate.")
     schedule: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="How the learning rate falls to 0 over `run.steps`, after the warm-up."
@@ -31,28 +33,39 @@ class LearnerSettings(Settings):
         description="DeepSpeed's ZeRO stage. Unset: 3 on several GPUs, 2 on one, 0 on CPUs, or what `offload` needs.",
     )
     offload: Literal["none", "optimizer", "parameters", "both"] = Field(
-        "none", description="What is kept in CPU memory. The optimiser needs ZeRO 1 or more, parameters ZeRO 3."
+        "none",
+        description="What is kept in CPU memory to save GPU memory. `optimizer` needs ZeRO stage 1 or more, and the "
+        "other two need stage 3.",
     )
     per_node: list[Annotated[int, Field(ge=1)]] = Field(
-        [], description="Learners on each of so many nodes, such as `[8, 8]`. Unset: on as few nodes as they fit."
+        [], description="How many learners each node gets, such as `[8, 8]`. Unset: they take as few nodes as they can."
     )
-    sequence_parallel: int = Field(1, ge=1, description="Learners that split each forward pass between them.")
+    sequence_parallel: int = Field(1, ge=1, description="How many learners split each sequence between them.")
     gradient_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
     pack_length: int = Field(
-        2048, ge=1, description="Tokens in one forward pass. A longer episode gets a pass to itself."
+        2048,
+        ge=1,
+        description="How many tokens are packed into one forward pass. A longer episode gets a pass to itself.",
     )
     share_prefixes: bool = Field(
-        True, description="Compute a prefix that episodes share once, where that is exact and saves work."
+        True, description="Compute a prefix that several episodes share only once, where that is exact and saves work."
     )
     tile: int | None = Field(
-        None, ge=1, description="Positions whose logits exist at one time. Unset: 64 MB of logits, or 1 GB on a GPU."
+        None,
+        ge=1,
+        description="Logits are computed for this many tokens at a time, to save memory. Unset: 64 MB of logits, or 1 "
+        "GB on a GPU.",
     )
     liger: bool = Field(True, description="On GPUs, use Liger's norm and MLP kernels if it is installed.")
     flash_linear_attention: bool = Field(
         True, description="On GPUs, use flash-linear-attention for Qwen3.5's linear layers if it is installed."
     )
     lora_rank: int = Field(0, ge=0, description="Train LoRA adapters of this rank; 0 trains the whole model.")
-    lora_alpha: float | None = Field(None, gt=0, description="Over the rank, LoRA's scale. Unset: twice the rank.")
+    lora_alpha: float | None = Field(
+        None,
+        gt=0,
+        description="LoRA's alpha. An adapter is scaled by alpha divided by the rank. Unset: twice the rank.",
+    )
     lora_modules: list[str] = Field([], description="Names of the layers that get adapters. Unset: every linear one.")
 
     @property
@@ -87,19 +100,32 @@ class LossSettings(Settings):
     clip_lower: float = Field(0.2, ge=0, lt=1, description="`dapo` clips the ratio below at 1 minus this.")
     clip_higher: float = Field(0.272, ge=0, description="`dapo` and `cispo` clip the ratio above at 1 plus this.")
     dppo_divergence: Literal["tv", "kl"] = Field("tv", description="How `dppo` measures a token's change.")
-    dppo_threshold: float = Field(0.1, gt=0, description="Past this change, `dppo` pushes a token no further.")
+    dppo_threshold: float = Field(
+        0.1, gt=0, description="`dppo` stops pushing a token once its probability has changed by more than this."
+    )
     old_logprobs: Literal["engine", "learner"] = Field(
-        "engine", description="The ratio is taken against the sampled log-probabilities, or the learner's own."
+        "engine",
+        description="Whose log-probabilities are the old policy's in the loss's ratio: those that the engine sampled "
+        "with, or the learner's own.",
     )
     importance_cap: float = Field(
-        2, ge=0, description="With its own, a token weighs own over sampled probability, up to this; 0 is off."
+        2,
+        ge=0,
+        description="With `old_logprobs = learner`, each token is weighted by the learner's probability divided by "
+        "the engine's, up to this cap. 0 turns that off.",
     )
     kl_estimator: Literal["k1", "k2", "k3", "ratio"] = Field(
-        "k3", description="With d the log-ratio to the reference: d, d²/2, exp(-d) - 1 + d, or the ratio times d."
+        "k3",
+        description="How the KL is estimated from d, the log-ratio to the reference model. `k1` is d, `k2` is d²/2, "
+        "`k3` is exp(-d) - 1 + d, and `ratio` is the loss's ratio times d.",
     )
-    epochs: int = Field(1, ge=1, description="Passes over each batch.")
-    minibatches: int = Field(1, ge=1, description="Optimiser steps in each pass.")
-    beta: float = Field(0, ge=0, description="Weight of the KL to the starting model; 0 loads no reference model.")
+    epochs: int = Field(1, ge=1, description="How many passes are made over each batch.")
+    minibatches: int = Field(1, ge=1, description="How many optimiser steps each pass takes.")
+    beta: float = Field(
+        0,
+        ge=0,
+        description="The weight of the KL penalty against the starting model. With 0, no reference model is loaded.",
+    )
 
 
 @dataclass(frozen=True)
