@@ -29,6 +29,14 @@ _MAX_CONCURRENCY = 1_000_000
 # The episodes of a dead worker wait for its log, which on another node takes the start of a process.
 _LOG_TIMEOUT = 15.0
 
+TORCH_VARIABLES = {
+    # Threads that spin while they wait stall each other whenever a sandbox takes a core.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Each step on a CPU allocates its gradients anew. Huge pages spare it most of the page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+"""What torch reads as it loads. Each actor sets those that the user has not."""
+
 
 @dataclass(frozen=True)
 class _Failure:
@@ -62,10 +70,8 @@ class ActorHost:
     """Builds its part on the first call, and passes every call on to it. Only `Remote` talks to it."""
 
     def __init__(self, name: str, factory: str, arguments: tuple[Any, ...]) -> None:
-        # Read when torch loads. Threads that spin while they wait stall each other whenever a sandbox takes a core.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        # Each step on a CPU allocates its gradients anew. Huge pages spare it most of the page faults.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        for variable, value in TORCH_VARIABLES.items():
+            os.environ.setdefault(variable, value)
         self._name = name
         self._factory = factory
         self._arguments = arguments

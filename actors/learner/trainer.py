@@ -124,6 +124,7 @@ class Trainer:
         sums: dict[str, torch.Tensor] = {}
         grad_norms = []
         packs = []
+        optimizer_seconds = 0.0
         for _ in range(epochs):
             for minibatch in minibatches:
                 for microbatch in minibatch.microbatches:
@@ -131,18 +132,27 @@ class Trainer:
                     self._zero.backward(terms[TOTAL_LOSS].sum() / minibatch.trained_tokens)
                     sums = {name: term.detach().sum() + sums.get(name, 0) for name, term in terms.items()}
                     packs.append(microbatch.pack)
+                before_update = self._now()
                 grad_norms.append(self._zero.step(learning_rate))
+                optimizer_seconds += self._now() - before_update
 
+        speed = self._speed(packs, started) | {"learner/optimizer_s": optimizer_seconds}
         skipped = sum(not math.isfinite(norm) for norm in grad_norms)
         if skipped:
-            return _without_a_gradient(learning_rate) | self._speed(packs, started) | {SKIPPED_UPDATES: skipped}
+            return _without_a_gradient(learning_rate) | speed | {SKIPPED_UPDATES: skipped}
         scored_tokens = sum(minibatch.scored_tokens for minibatch in minibatches)
         return {
             **self._means(sums, _count_trained_tokens(batch.samples), scored_tokens),
-            **self._speed(packs, started),
+            **speed,
             "optim/grad_norm": sum(grad_norms) / len(grad_norms),
             "lr": learning_rate,
         }
+
+    def _now(self) -> float:
+        """The time at which the device has done all that it was given."""
+        if self._device == "cuda":
+            torch.cuda.synchronize()
+        return time.monotonic()
 
     def _minibatches(self, samples: Sequence[Sample]) -> list[_Minibatch]:
         """Cuts the samples in order, which keeps a group's episodes, and so their prefix and baseline, together."""
