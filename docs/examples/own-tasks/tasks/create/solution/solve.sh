@@ -1,0 +1,1 @@
+touch todo.md

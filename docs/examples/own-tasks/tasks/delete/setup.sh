@@ -1,0 +1,2 @@
+echo stopped > old.log
+echo started > new.log
