@@ -121,6 +121,15 @@ async def test_weights_arrive_in_flight_and_each_token_names_its_version(harness
     assert errors[old].max() < 1e-3 < errors[~old][0]
 
 
+async def test_it_says_what_its_cache_holds_and_how_much_of_a_prompt_it_found_there(harness):
+    # Two layers of keys and values, with two heads of 32 float32 numbers. vLLM on a CPU takes whole gibibytes.
+    size = harness.engine.prefix_cache_size()
+    assert size.tokens == pytest.approx((1 << 30 if harness.kind == "vllm" else 64e6) / 1024, rel=0.05)
+    await harness.load(0)
+    assert (await harness.sample()).cached_tokens == 0
+    assert len(PROMPT) - size.block <= (await harness.sample()).cached_tokens <= len(PROMPT)
+
+
 async def test_a_cancelled_request_is_aborted(harness):
     await harness.load(0)
     long = harness.sample(max_tokens=3000, temperature=0)
