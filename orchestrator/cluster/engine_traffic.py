@@ -31,6 +31,9 @@ class EngineTraffic:
         self._for_metrics = CacheUse()
         self._for_journal = CacheUse()
         self._paused_peak = 0
+        self._fullest_tokens = 0
+        self._mean_tokens = 0.0
+        """Both are sums over the reports since the last metrics."""
         self._next_event = 0.0
 
     async def follow(self, engine: int, exchange: Callable[[Sequence[str]], Awaitable[EngineReport]]) -> None:
@@ -63,6 +66,9 @@ class EngineTraffic:
         self._for_metrics.add(report.use)
         self._for_journal.add(report.use)
         self._paused_peak = max(self._paused_peak, self.paused)
+        tokens = [self.balance.tokens[number] for number in self._live()] or [0]
+        self._fullest_tokens += max(tokens)
+        self._mean_tokens += sum(tokens) / len(tokens)
         now = asyncio.get_running_loop().time()
         if now >= self._next_event:
             self._next_event = now + _EVENT_EVERY
@@ -84,9 +90,10 @@ class EngineTraffic:
         if use.prompt_tokens:
             row["engine/cache_hit_rate"] = use.cached_tokens / use.prompt_tokens
             row["engine/recomputed_rate"] = use.recomputed_tokens / use.prompt_tokens
-        tokens = [self.balance.tokens[engine] for engine in self._live()]
-        if any(tokens):
-            row["engine/fullest_over_mean"] = max(tokens) * len(tokens) / sum(tokens)
+        if self._mean_tokens:
+            row["engine/fullest_over_mean"] = self._fullest_tokens / self._mean_tokens
+        self._fullest_tokens = 0
+        self._mean_tokens = 0.0
         self._for_metrics = CacheUse()
         self._paused_peak = self.paused
         return row

@@ -15,6 +15,8 @@ from tests.support.tasks import GRADE_ANSWER, SUBMIT, fenced, write_files
 BACKEND = {"sandbox.backend": "tests.support.ledger:Bookkeeper", "sandbox.usd_per_hour": 3}
 # Only a learner with a certain device or setting reports these.
 OPTIONAL_METRICS = {"debug/weight_sync_drift", "learner/mfu"}
+# The scripted engine has no cache, and its episodes may all begin and end between two of its reports.
+OPTIONAL_METRICS |= {"engine/cache_hit_rate", "engine/recomputed_rate", "engine/fullest_over_mean"}
 
 
 @pytest.mark.slow
