@@ -120,7 +120,7 @@ class Warnings:
     def emit(self, event: str, **fields: Any) -> None:
         if event == "image_started" and event not in self._told:
             self._told.add(event)
-            log.info("Making the image %s, and any others that are missing, as tasks need them.", fields["label"])
+            log.info("Preparing an image (%s). Other missing images follow as tasks need them.", fields["label"])
         if event not in _WORTH_A_WARNING:
             return
         warning = _WORTH_A_WARNING[event].format_map(fields)

@@ -13,6 +13,7 @@ from sandloop.orchestrator.tasks.archives import ARCHIVE_SUFFIXES, Unpacker, is_
 from sandloop.orchestrator.tasks.builtin import BUILT_IN
 from sandloop.orchestrator.tasks.choosing import Found, choose
 from sandloop.orchestrator.tasks.file_tree import index_folder
+from sandloop.orchestrator.tasks.harbor import DOCKERFILE
 from sandloop.orchestrator.tasks.hub import (
     HUB_NAME,
     TASK_DATA,
@@ -121,9 +122,16 @@ def _task_folders(path: Path, settings: TaskSettings) -> list[TaskFolder]:
 
 
 def _folder_tasks(folders: Iterable[TaskFolder], settings: TaskSettings) -> Iterator[Found]:
+    unbuilt = []
     for folder in folders:
         task = folder_task(folder, settings)
+        if DOCKERFILE in folder.tree and not (task.image or task.build):
+            unbuilt.append(folder.where)
         yield Found(task, task.data)
+    if unbuilt:
+        others = f" The same goes for {len(unbuilt) - 1:,} more." if len(unbuilt) > 1 else ""
+        message = "%s: its Dockerfile is not built, since it has no task.toml. Add one, which may be empty.%s"
+        log.warning(message, unbuilt[0], others)
 
 
 def _read_folder(path: Path, settings: TaskSettings, plain: bool) -> Iterator[Found]:

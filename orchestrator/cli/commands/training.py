@@ -58,7 +58,8 @@ def evaluate(arguments: Namespace, overrides: Overrides) -> Result:
         lines.append(f"No result: {result.excluded} of {result.episodes} episodes were excluded (eval.max_excluded).")
     else:
         lines.append(
-            f"Mean reward {two_places(result.mean_reward)} over {result.episodes} episodes, {result.excluded} excluded."
+            f"Mean reward {two_places(result.mean_reward)} over {counted(result.episodes, 'episode')}, "
+            f"{result.excluded} excluded."
         )
     lines += [f"  {name}: {two_places(mean)}" for name, mean in result.reward_parts.items()]
     for name, scores in result.environments.items():

@@ -134,6 +134,14 @@ def test_a_bad_folder_is_named(tmp_path, files, message):
     assert "task-1" in str(caught.value) and message in str(caught.value)
 
 
+def test_a_dockerfile_that_would_be_ignored_gets_a_warning_whose_advice_works(tmp_path, caplog):
+    folder = write_files(write_task_folders(tmp_path) / "task-1", {"environment/Dockerfile": "FROM debian"})
+    assert not load(folder)[0].build and "task-1: its Dockerfile is not built" in caplog.text
+    caplog.clear()
+    (folder / "task.toml").touch()
+    assert load(folder)[0].build and "Dockerfile" not in caplog.text
+
+
 def test_a_link_cannot_bring_one_of_the_users_files_into_a_task(tmp_path):
     (tmp_path / "private").write_text("secret")
     (write_task_folders(tmp_path / "tasks") / "task-0" / "tests" / "link").symlink_to(tmp_path / "private")
