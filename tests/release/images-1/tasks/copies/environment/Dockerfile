@@ -1,0 +1,4 @@
+FROM scratch
+COPY greeting /app/greeting
+ENV TONE=warm
+WORKDIR /app
