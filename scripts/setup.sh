@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes .venv and installs sandloop in it, with the test tools. It may be run again at any time.
+# Makes .venv and installs what training needs in it. It may be run again at any time.
+# Usage: scripts/setup.sh [EXTRA]...    The extra `dev` has the test tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,8 +12,21 @@ if [[ ! -x .venv/bin/pip ]]; then
   "$python" -m venv .venv
 fi
 
-if ! cmp -s pyproject.toml .venv/installed.toml; then
+# pip only warns of an extra that does not exist.
+for extra in "$@"; do
+  .venv/bin/python - "$extra" <<'END'
+import sys, tomllib
+with open("pyproject.toml", "rb") as file:
+    known = tomllib.load(file)["project"]["optional-dependencies"]
+if sys.argv[1] not in known:
+    sys.exit(f"There is no extra named {sys.argv[1]}. These are the extras: {', '.join(known)}.")
+END
+done
+
+extras=$(IFS=,; echo "$*")
+stamp=.venv/installed${extras:+-$extras}.toml
+if ! cmp -s pyproject.toml "$stamp"; then
   echo "Installing sandloop into .venv. This takes a few minutes." >&2
-  .venv/bin/pip install --quiet --editable '.[dev]'
-  cp pyproject.toml .venv/installed.toml
+  .venv/bin/pip install --editable ".${extras:+[$extras]}"
+  cp pyproject.toml "$stamp"
 fi
