@@ -260,15 +260,20 @@ class RecoveringSandbox:
             self._log.next_call(Uploaded, hash_of_files(files))
             await self._take_as_done(dict(files), self._digest)
             return
+
+        async def upload(sandbox: PreparedSandbox) -> None:
+            await sandbox.upload(files)
+            # Within the call, since a successor may start from the history as soon as that ends.
+            if self._history is not None:
+                self._history.append(dict(files))
+            if self._log.takes_calls:
+                self._log.add_call(Uploaded(asked=hash_of_files(files), at=self._log.now()))
+
         try:
-            await self._call_with_recovery(lambda sandbox: sandbox.upload(files))
+            await self._call_with_recovery(upload)
         except OSError:
             self._stop_keeping_calls()  # Some of the files may be there.
             raise
-        if self._history is not None:
-            self._history.append(dict(files))
-        if self._log.takes_calls:
-            self._log.add_call(Uploaded(asked=hash_of_files(files), at=self._log.now()))
 
     async def download(self, path: str, *, max_bytes: int = MAX_DOWNLOAD) -> bytes:
         return await self._call_with_recovery(lambda sandbox: sandbox.download(path, max_bytes=max_bytes))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from sandloop.actors.errors import BadInputError, CredentialsError, EpisodeError, RunError
 from sandloop.actors.plugins import require_extra, resolve
@@ -60,7 +60,10 @@ async def _open(settings: SandboxSettings) -> Backend:
             continue
         try:
             backend = backend_class(name)(settings)
-            await _try_out(backend)
+            async with AsyncExitStack() as unless_it_works:
+                unless_it_works.push_async_callback(backend.close)
+                await _try_out(backend)
+                unless_it_works.pop_all()
             return backend
         except (EpisodeError, OSError) as error:
             reasons.append(f"{name}: {error or 'no answer'}")

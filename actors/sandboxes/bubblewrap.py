@@ -16,6 +16,7 @@ from sandloop.actors.sandboxes.local.kept import most_disk
 from sandloop.actors.sandboxes.local.network import find_slirp4netns
 from sandloop.actors.sandboxes.overlay.sandbox import OverlaySandbox, why_no_images
 from sandloop.actors.sandboxes.overlay.starter import OverlayStarter
+from sandloop.actors.sandboxes.plain.command import ServerCommand
 from sandloop.actors.sandboxes.plain.sandbox import PlainSandbox
 from sandloop.actors.sandboxes.plain.starter import PlainStarter
 from sandloop.actors.sandboxes.protocol import SandboxSpec, Takes
@@ -33,7 +34,7 @@ class Bubblewrap(LocalBackend):
 
     def __init__(self, settings: SandboxSettings) -> None:
         super().__init__(settings)
-        self._plain_starter = PlainStarter(self.python, self.shared)
+        self._plain_starter = PlainStarter(ServerCommand(self.python, self.shared))
         if settings.network is True:
             find_slirp4netns()
         self._ids = own_ids()

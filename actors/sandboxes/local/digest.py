@@ -28,10 +28,6 @@ _COARSE_CLOCK = 5
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class _TooDeepError(Exception):
-    pass
-
-
 def _matches(pattern: str, text: str) -> bool:
     """As `find -path` does. Python's own module for this would import `re`."""
     return not libc.fnmatch(os.fsencode(pattern), os.fsencode(text), 0)
@@ -101,7 +97,7 @@ class Digester:
                 if fact:
                     total += int.from_bytes(blake2b(os.fsencode(fact), digest_size=16).digest(), "little")
                 yield
-        except (_TooDeepError, OSError):
+        except (RecursionError, OSError, ValueError):
             return b""
         return b"%032x" % (total % (1 << 128))
 
@@ -159,7 +155,7 @@ def _walk(folder: int, path: str, since: int, own: Sequence[str], depth: int) ->
     """Every name with its mode, each link's target, and the contents of what changed. It closes `folder`."""
     try:
         if depth > _MAX_DEPTH:
-            raise _TooDeepError
+            raise RecursionError("too many folders are open")
         for name in _names_in(folder):
             entry = f"{path}/{name}"
             if _is_ignored(entry, name, own):

@@ -32,9 +32,6 @@ def most_disk(settings: SandboxSettings) -> int:
 class Keeper(Protocol):
     """The process that keeps a sandbox, as the worker holds it."""
 
-    async def started(self) -> None:
-        """Returns once it runs, or never will."""
-
     def errors(self) -> str: ...
 
     async def end(self) -> None:
@@ -42,9 +39,10 @@ class Keeper(Protocol):
 
 
 class KeptSandbox(LocalSandbox):
-    """The keeper reads lines on its stdin. It answers `listen` with a socket, and at `grade` that becomes the grader's.
+    """On a second socket the sandbox takes orders: it answers `listen` with a socket, and at `grade` that becomes the
+    grader's.
 
-    It ends, and with it every namespace, when the worker closes that or the agent's supervisor ends.
+    The keeper ends, and with it every namespace, when the agent's supervisor does.
     """
 
     _keeper: Keeper | None = None
@@ -64,19 +62,20 @@ class KeptSandbox(LocalSandbox):
         return {"sure_disk": sure_disk, "machines_reserve": int(SHORT_OF_MEMORY * _machines_memory())}
 
     @abstractmethod
-    async def _start_keeper(self, stdin: int, agent: int, held: list[int]) -> Keeper:
-        """`agent` is the socket for the agent's supervisor. The sandbox keeps the `held` descriptors open."""
+    async def _start_keeper(self, agent: int, held: list[int]) -> None:
+        """Sets `_keeper`. `agent` is the socket for the agent's supervisor. The sandbox keeps `held` open."""
+
+    @abstractmethod
+    async def _orders(self) -> socket.socket:
+        """The socket for orders, which is kept in `_grader_socket`."""
 
     async def start(self) -> None:
         agent, agent_end = socket.socketpair()
-        self._grader_socket, grader_end = socket.socketpair()
         if self._online and not self._has_machines_network:
             self._uplink = Uplink(self._backend.settings.blocked)
-        with agent_end, grader_end:
+        with agent_end:
             self._agent = await Channel.open(agent)
-            held = [self._uplink.lifeline] if self._uplink else []
-            self._keeper = await self._start_keeper(grader_end.fileno(), agent_end.fileno(), held)
-        await self._keeper.started()
+            await self._start_keeper(agent_end.fileno(), [self._uplink.lifeline] if self._uplink else [])
         if self._uplink:
             with await self.listen() as inside:
                 # An episode that went on without its network would get a false reward.
@@ -88,10 +87,10 @@ class KeptSandbox(LocalSandbox):
 
     async def listen(self) -> socket.socket:
         """For before the grader starts, whose socket it borrows."""
-        assert self._grader_socket is not None and self._grader is None
+        assert self._grader is None
         try:
             # A copy, since `destroy` may close the socket while the loop watches it.
-            with self._grader_socket.dup() as ours:
+            with (await self._orders()).dup() as ours:
                 ours.sendall(b"listen\n")
                 await wait_until_readable(ours.fileno())
                 (descriptor,) = socket.recv_fds(ours, 1, 1)[1]
@@ -101,9 +100,8 @@ class KeptSandbox(LocalSandbox):
         return socket.socket(fileno=descriptor)
 
     async def _start_grader(self) -> GraderChannel:
-        assert self._grader_socket is not None
         grader = GraderChannel(self._agent, TESTS_DIR, VERIFIER_DIR)
-        await grader.connect(self._grader_socket, b"grade\n")
+        await grader.connect(await self._orders(), b"grade\n")
         return grader
 
     def errors(self) -> str:

@@ -3,6 +3,7 @@
 import functools
 import marshal
 import os
+import socket
 import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from sandloop.actors.images.ids import own_ids
 from sandloop.actors.images.local import LocalImage
 from sandloop.actors.sandboxes.local.base import LocalBackend
 from sandloop.actors.sandboxes.local.interpreter import SYSTEM_PATH
-from sandloop.actors.sandboxes.local.kept import Keeper, KeptSandbox
+from sandloop.actors.sandboxes.local.kept import KeptSandbox
 from sandloop.actors.sandboxes.local.network import resolver_settings
 from sandloop.actors.sandboxes.overlay.keeper import UNFIT
 from sandloop.actors.sandboxes.overlay.starter import OverlayStarter, python_calling
@@ -96,11 +97,16 @@ class OverlaySandbox(KeptSandbox):
             "grader": self._side(self._spec.grader_user, {IMAGE_FOLDER: folder}, 2 * settings.processes),
         }
 
-    async def _start_keeper(self, stdin: int, agent: int, held: list[int]) -> Keeper:
-        with open(os.memfd_create("config"), "w+b") as config:
+    async def _start_keeper(self, agent: int, held: list[int]) -> None:
+        self._grader_socket, orders = socket.socketpair()
+        with orders, open(os.memfd_create("config"), "w+b") as config:
             marshal.dump(self._config(), config)
             config.seek(0)
-            return self._starter.start(self._label, stdin, [config.fileno(), agent, *held])
+            self._keeper = self._starter.start(self._label, orders.fileno(), [config.fileno(), agent, *held])
+
+    async def _orders(self) -> socket.socket:
+        assert self._grader_socket is not None
+        return self._grader_socket
 
     async def start(self) -> None:
         try:

@@ -27,9 +27,6 @@ class _Keeper(Process):
         self.pid = pid
         self._errors = errors
 
-    async def started(self) -> None:
-        """The server has answered, so it runs."""
-
     def _reap(self) -> int:
         return os.waitstatus_to_exitcode(os.waitpid(self.pid, os.WNOHANG)[1])
 

@@ -3,12 +3,14 @@
     server: under bwrap, where it sees the system folders, read-only, and nothing of the user's
       keeper: user, network, mount and pid namespaces; a tmpfs of `sandbox.disk`
         agent's supervisor: that tmpfs as its root, its own pids
-        grader's supervisor: its own root and pids, with the agent's files bound in
+        attendant: joins the keeper's namespaces once a listener or a grader is needed
+          grader's supervisor: its own root and pids, with the agent's files bound in
 
-Agent and grader are siblings, so they share files and loopback but neither sees the other's processes. No program is
-started for any of them, which makes a create cheap and lets all the sandboxes share most of Python's memory.
+Agent and grader are siblings, so they share files and loopback but neither sees the other's processes. Python is
+started for none of them, which makes a create cheap and lets all the sandboxes share most of its memory. Each fork of
+it still costs most of a megabyte, so a keeper that has done its work becomes a waiting `sh`.
 
-Each of these processes is the first of a pid namespace, so all below it ends with it.
+The server, the keeper and each supervisor are the first process of a pid namespace, so all below one ends with it.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ from __future__ import annotations
 import gc
 import marshal
 import os
+import select
 import sys
 
 from sandloop.actors.images import namespaces
@@ -61,83 +64,116 @@ def _map_root() -> None:
     keeping.write_file("/proc/self/gid_map", "0 0 1")
 
 
-class _Keeper:
-    def __init__(self, layout: Layout, config: dict[str, Any], descriptors: list[int]) -> None:
-        """Any descriptors after the first four only stay open."""
-        self._layout = layout
-        self._config = config
-        self._orders, self._errors, self._announcement, self._agent_socket = descriptors[:4]
+def _take_over(orders: int, errors: int) -> None:
+    """As descriptors 0 and 2, where the server has its own."""
+    for source, target in ((orders, 0), (errors, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
-    def keep(self) -> None:
-        for source, target in ((self._orders, 0), (self._errors, 2)):
-            os.dup2(source, target)
-            os.close(source)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        keeping.set_command_line(b"keeper\0" + self._config["label"], padding=b" ")
-        self._announce()
-        _map_root()
-        if self._config["own_network"]:
-            keeping.bring_up_loopback()
-        if self._config["resolver"]:
-            roots.set_resolver(self._config["resolver"])
-        roots.mount_memory(roots.AGENTS_ROOT, self._config["disk"])
-        agent = _start(_A_SIDE, self._supervise_agent)
-        os.close(self._agent_socket)
-        ended = keeping.open_process(agent)
-        while keeping.wait_for_grading(ended):
-            grader = _start(_A_SIDE, self._supervise_grader)
-            pid, status = os.wait()
-            if pid != grader or os.waitstatus_to_exitcode(status) != START_ANEW:
-                return
 
-    def _announce(self) -> None:
-        """The worker is in another pid namespace, so it gets a descriptor with which to end this process."""
-        own = keeping.open_process(os.getpid())
-        keeping.send_descriptor(self._announcement, own)
-        os.close(own)
-        os.close(self._announcement)
+def _enter(root: str, layout: Layout, side: dict[str, Any]) -> None:
+    keeping.set_command_line(b"init", padding=b"\0")
+    roots.enter(root, layout, side["folders"])
+    # The limit on processes is counted for each user namespace, so the two sides do not share it.
+    namespaces.unshare(namespaces.USERS)
+    _map_root()
+    drop_capabilities()
 
-    def _enter(self, root: str, side: dict[str, Any]) -> None:
-        keeping.set_command_line(b"init", padding=b"\0")
-        roots.enter(root, self._layout, side["folders"])
-        # The limit on processes is counted for each user namespace, so the two sides do not share it.
-        namespaces.unshare(namespaces.USERS)
-        _map_root()
-        drop_capabilities()
 
-    def _supervise_agent(self) -> None:
-        os.dup2(self._agent_socket, 0)
-        os.close(self._agent_socket)
-        side = self._config["agent"]
-        self._enter(roots.AGENTS_ROOT, side)
-        Supervisor(side, digest=Digester(side["workdir"], side["env"]["HOME"]).take).serve()
+def _keep(layout: Layout, config: dict[str, Any], descriptors: list[int]) -> None:
+    """Any descriptors after the first three only stay open, in the agent's supervisor."""
+    errors, agent_socket, announcement = descriptors[:3]
+    _take_over(agent_socket, errors)
+    keeping.set_command_line(b"keeper\0" + config["label"], padding=b" ")
+    # The worker is in another pid namespace, so it gets a descriptor with which to end this process.
+    own = keeping.open_process(os.getpid())
+    keeping.send_descriptor(announcement, own)
+    os.close(own)
+    _map_root()
+    if config["own_network"]:
+        keeping.bring_up_loopback()
+    if config["resolver"]:
+        roots.set_resolver(config["resolver"])
+    roots.mount_memory(roots.AGENTS_ROOT, config["disk"])
+    # Only the supervisor keeps the other end of this pipe, so the `read` ends when that does.
+    lifeline, _ = os.pipe()
+    _start(_A_SIDE, lambda: _supervise_agent(layout, config["side"], announcement))
+    os.dup2(lifeline, 0)
+    # The label cannot be read while the program changes, so the worker waits until this socket is closed.
+    os.set_inheritable(announcement, True)
+    os.execve("/bin/sh", ["sh", "-c", f"exec {announcement}>&-; read line", config["label"]], {})
 
-    def _supervise_grader(self) -> None:
-        side = self._config["grader"]
-        roots.mount_memory(roots.GRADERS_ROOT, side["disk"])
-        roots.share_with_grader(self._layout)
-        self._enter(roots.GRADERS_ROOT, side)
-        Supervisor(side).serve()
+
+def _supervise_agent(layout: Layout, side: dict[str, Any], announcement: int) -> None:
+    os.close(announcement)
+    _enter(roots.AGENTS_ROOT, layout, side)
+    Supervisor(side, digest=Digester(side["workdir"], side["env"]["HOME"]).take).serve()
+
+
+def _join(keeper: int, kinds: list[str]) -> None:
+    """`keeper` is a process's descriptor. Only from Linux 5.8 can its namespaces be joined by that alone."""
+    with open(f"/proc/self/fdinfo/{keeper}", "rb") as file:
+        words = file.read().split()
+    pid = int(words[words.index(b"Pid:") + 1])
+    opened = [os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in kinds]
+    if select.select([keeper], [], [], 0)[0]:
+        raise OSError("the sandbox has ended")  # Its pid may be another's by now.
+    for namespace in opened:
+        namespaces.join(namespace)
+        os.close(namespace)
+
+
+def _attend(layout: Layout, config: dict[str, Any], descriptors: list[int]) -> None:
+    errors, orders, keeper = descriptors
+    _take_over(orders, errors)
+    _join(keeper, ["user", "mnt", "pid", "net"] if config["own_network"] else ["user", "mnt", "pid"])
+    # Only a child is in the pid namespace that was joined.
+    _start(0, lambda: _follow_orders(layout, config["side"], keeper))
+
+
+def _follow_orders(layout: Layout, side: dict[str, Any], keeper: int) -> None:
+    while keeping.wait_for_grading(keeper):
+        grader = _start(_A_SIDE, lambda: _supervise_grader(layout, side, keeper))
+        if os.waitstatus_to_exitcode(os.waitpid(grader, 0)[1]) != START_ANEW:
+            return
+
+
+def _supervise_grader(layout: Layout, side: dict[str, Any], keeper: int) -> None:
+    os.close(keeper)
+    roots.mount_memory(roots.GRADERS_ROOT, side["disk"])
+    roots.share_with_grader(layout)
+    _enter(roots.GRADERS_ROOT, layout, side)
+    Supervisor(side).serve()
+
+
+def _start_as_asked(layout: Layout, config: dict[str, Any], descriptors: list[int]) -> None:
+    if config["role"] == "attendant":
+        _start(0, lambda: _attend(layout, config, descriptors))
+        return
+    new_namespaces = namespaces.USERS | namespaces.MOUNTS | namespaces.PIDS
+    if config["own_network"]:
+        new_namespaces |= namespaces.NETWORK
+    _start(new_namespaces, lambda: _keep(layout, config, descriptors))
 
 
 def serve(layout: Layout) -> None:
-    """A request on descriptor 0 is a sandbox's config, with descriptors. It ends when that socket closes."""
+    """A request on descriptor 0 is a config, with descriptors of which the first is for errors.
+
+    It ends when that socket closes.
+    """
     sys.meta_path.clear()  # In a sandbox, an import could run the agent's code.
     os.umask(0o022)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the keepers.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps its children.
     # A collection would write to every object, and so give each sandbox its own copy of them all.
     gc.freeze()
     while True:
         request, descriptors = keeping.receive_request(MAX_REQUEST)
         if not request:
             return
-        config = marshal.loads(request)
-        new_namespaces = namespaces.USERS | namespaces.MOUNTS | namespaces.PIDS
-        if config["own_network"]:
-            new_namespaces |= namespaces.NETWORK
         try:
-            _start(new_namespaces, _Keeper(layout, config, descriptors).keep)
+            _start_as_asked(layout, marshal.loads(request), descriptors)
         except OSError as error:
-            os.write(descriptors[1], str(error).encode())
+            os.write(descriptors[0], str(error).encode())
         for descriptor in descriptors:
             os.close(descriptor)

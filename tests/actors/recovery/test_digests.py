@@ -99,6 +99,14 @@ async def test_a_tree_too_deep_has_no_digest_and_costs_no_descriptors(sandbox):
 
 
 @on("bubblewrap")
+async def test_a_home_behind_endless_links_does_not_end_the_sandbox(sandbox):
+    chain = "import os; [os.symlink(f'/tmp/{n + 1}', f'/tmp/{n}') for n in range(1100)]"
+    await sandbox.run(f'python3 -c "{chain}"; rm -r ~; ln -s /tmp/0 ~', timeout=30)
+    await sandbox.digest([], [], None, True)
+    assert (await sandbox.run("echo here", timeout=30)).text == "here\n"
+
+
+@on("bubblewrap")
 async def test_a_sandbox_answers_while_it_digests_more_than_it_can(sandbox):
     await sandbox.digest([], [], None, True)
     await sandbox.run("truncate -s 100M {1..2000}", timeout=120)

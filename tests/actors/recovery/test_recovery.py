@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from sandloop.actors.records import Assignment, Outcome
+from sandloop.actors.records import Assignment, File, Outcome
+from sandloop.actors.sandboxes.local.base import LocalSandbox
 from tests.support.episodes import Rig
 from tests.support.plugins import STRIKE
 from tests.support.processes import eventually, running, unique_sleep
@@ -148,3 +149,21 @@ async def test_a_graders_silent_command_is_repeated_in_the_new_sandbox(bubblewra
     rig = Rig("tests.support.plugins:Troubled", [], kind=kind, sandbox={"options": {"signal": "SIGKILL"}})
     episode = await rig.run(terminal_task())
     assert (episode.reward, episode.recoveries, episode.restarts) == (0.5, 1, 0)
+
+
+async def uploads_and_reads(task, sandbox, generate):
+    await sandbox.run("true", timeout=30)
+    await sandbox.upload({"given": File(b"1")})
+    return float((await sandbox.run("cat given", timeout=30)).stdout == b"1")
+
+
+async def test_an_upload_whose_answer_comes_after_the_death_is_replayed(monkeypatch):
+    async def upload_and_die(sandbox, files):
+        monkeypatch.undo()
+        await sandbox.upload(files)
+        await sandbox.destroy()
+        await asyncio.sleep(0.1)
+
+    monkeypatch.setattr(LocalSandbox, "upload", upload_and_die)
+    episode = await Rig("bubblewrap", ["a"], kind=f"{__name__}:uploads_and_reads").run(terminal_task())
+    assert (episode.reward, episode.recoveries, episode.restarts) == (1, 1, 0)

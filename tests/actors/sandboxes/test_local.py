@@ -9,15 +9,18 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 
-from sandloop.actors.errors import BadInputError, DiskLimitError, MemoryLimitError
+from sandloop.actors.errors import BadInputError, CreateFailedError, DiskLimitError, MemoryLimitError
 from sandloop.actors.records import File
 from sandloop.actors.sandboxes.backends import open_backend
 from sandloop.actors.sandboxes.bubblewrap import Bubblewrap
+from sandloop.actors.sandboxes.plain import starter
 from sandloop.actors.sandboxes.protocol import SandboxSpec
 from sandloop.actors.sandboxes.settings import SandboxSettings
 from tests.conftest import ROOT
@@ -182,6 +185,53 @@ async def test_sandboxes_are_made_again_after_their_server_is_killed(backend):
     second = await backend.create(SandboxSpec())
     assert (await second.run("echo here", timeout=30)).text == "here\n"
     await second.destroy()
+
+
+@only_bubblewrap
+async def test_a_shared_file_that_is_replaced_reaches_new_sandboxes_and_ends_no_old_one(open_with, tmp_path):
+    shared = tmp_path / "shared"
+    shared.write_text("old")
+    backend = await open_with(share=[str(shared), "/etc/resolv.conf"])
+    old = await backend.create(SandboxSpec())
+    old_server = processes_of_sandboxes(old.id)[0].parent()
+    (tmp_path / "next").write_text("new")
+    (tmp_path / "next").rename(shared)
+    new = await backend.create(SandboxSpec())
+    assert [(await one.run(f"cat {shared}", timeout=30)).text for one in (old, new)] == ["old", "new"]
+    await asyncio.gather(old.destroy(), new.destroy())
+    await (await backend.create(SandboxSpec())).destroy()
+    assert not old_server.is_running()
+
+
+@only_bubblewrap
+async def test_a_backend_that_is_closed_amid_creates_leaves_no_process(backend):
+    first = await backend.create(SandboxSpec())
+    server = processes_of_sandboxes(first.id)[0].parent()
+    others = set(psutil.Process().children()) - {server.parent()}
+    creates = asyncio.gather(*(backend.create(SandboxSpec()) for _ in range(20)), return_exceptions=True)
+    await asyncio.sleep(0)
+    await backend.close()
+    made = [one for one in await creates if not isinstance(one, CreateFailedError)]
+    await asyncio.gather(*(one.destroy() for one in (first, *made)))
+    assert len(made) < 20 and not server.is_running()
+    assert set(psutil.Process().children()) <= others
+
+
+@only_bubblewrap
+async def test_a_worker_that_stalls_during_a_create_keeps_its_sandboxes(backend, monkeypatch):
+    monkeypatch.setattr(starter, "_WAIT", 0.02)
+    first = await backend.create(SandboxSpec())
+    wait = starter.wait_until_readable
+
+    async def stall_once(descriptor):
+        monkeypatch.setattr(starter, "wait_until_readable", wait)
+        time.sleep(1.5)
+        await wait(descriptor)
+
+    monkeypatch.setattr(starter, "wait_until_readable", stall_once)
+    for sandbox in (await backend.create(SandboxSpec()), first):
+        assert (await sandbox.run("echo here", timeout=30)).text == "here\n"
+        await sandbox.destroy()
 
 
 @only_bubblewrap
