@@ -19,6 +19,7 @@ from tests.conftest import ROOT
 from tests.release.test_stored_run import STORED
 from tests.support.agents import examples, require
 from tests.support.launching import MASON, shell
+from tests.support.pages import path_with, script_of
 from tests.support.runs import Run
 from tests.support.services.fixtures import on
 from tests.support.tasks import HUMANEVAL_ROW, write_files
@@ -119,6 +120,15 @@ def test_the_python_example_trains_and_evaluates(joined, project):
     shutil.rmtree(project / "runs")
     assert 0 <= float(Run(project, program=[sys.executable, "main.py"]).finish().stdout) <= 1
     assert (project / "runs/mine/models/step-2").is_dir() and len(list(project.glob("runs/mine/evals/*"))) == 1
+
+
+@pytest.mark.parametrize("flags", ["--dry-run", pytest.param("", marks=pytest.mark.exhaustive)])
+def test_the_readmes_own_task_is_sound_and_can_be_trained(flags, bubblewrap, tmp_path):
+    shutil.copytree(ROOT / "docs/examples", tmp_path / "docs/examples")
+    block = re.search(r"```sh\n.*?```\n", PAGES["README.md"], re.DOTALL)[0]
+    path = path_with(tmp_path / "bin", {"train": f'set -- "$@" {flags}', "check": 'exec > check.json; set -- "$@" --json'})
+    Run(tmp_path, program=["bash", "-c", script_of(block)], env={"PATH": path}).finish()
+    assert json.loads((tmp_path / "my-project/check.json").read_text())["sound"] == 4
 
 
 @pytest.mark.parametrize("page", PAGES)
