@@ -45,13 +45,16 @@ def _docker_hosts(hosts: list[str]) -> list[str]:
 class FaultSettings(Settings):
     """`sandbox.faults`: delays, deaths and a capacity to add to any backend, for a rehearsal."""
 
-    create_latency: Delay = Field(0, description="Added to each create.")
-    exec_latency: Delay = Field(0, description="Added to each command and transfer.")
+    create_latency: Delay = Field(0, description="For testing: a delay that is added to each create.")
+    exec_latency: Delay = Field(0, description="For testing: a delay that is added to each command and transfer.")
     mean_life: Delay | None = Field(
-        None, description="Sandboxes die after exponentially distributed times of this mean."
+        None, description="For testing: sandboxes die at random, after this long on average."
     )
     capacity: int | None = Field(
-        None, ge=1, description="The service is full at this many sandboxes. It is divided among the workers."
+        None,
+        ge=1,
+        description="For testing: the service acts as if it were full at this many sandboxes, which are divided among "
+        "the workers.",
     )
 
 
@@ -76,7 +79,9 @@ class ModalSettings(Settings):
     """`sandbox.modal`: where in a Modal workspace the sandboxes go."""
 
     app: str | None = Field(None, description="The Modal app, which is created if missing. Unset: `sandbox.app`.")
-    environment: str | None = Field(None, description="Unset: `MODAL_ENVIRONMENT`, else the profile's.")
+    environment: str | None = Field(
+        None, description="The Modal environment. Unset: `MODAL_ENVIRONMENT`, or else that of your Modal profile."
+    )
     add_python: str = Field("3.12", description="The version that is added to an image without Python.")
 
 
@@ -124,12 +129,12 @@ class SandboxSettings(Settings):
     app: Annotated[str, AfterValidator(_a_tag)] = Field(
         "sandloop", description="A tag on every sandbox, by which `sandloop janitor` finds those of many runs."
     )
-    image: str = Field("python:3.12-slim", min_length=1, description="For tasks that name no image.")
+    image: str = Field("python:3.12-slim", min_length=1, description="The container image for tasks that name none.")
     image_prefix: str | None = Field(None, description="A pull-through mirror for Docker Hub, as `host/path`.")
     network: bool | Literal["host"] | None = Field(
         None,
-        description="`true` gives sandboxes a network, without this machine's own ports. `host` lets them reach those "
-        "too. Unset: as a service has it, and off on your own machines.",
+        description="`true` gives sandboxes a network, but not this machine's own ports. `host` lets them reach those "
+        "too. Unset: off on your own machines, and a service's default on a service.",
     )
     blocked: list[Annotated[str, AfterValidator(_a_network)]] = Field(
         [], description="IPv4 addresses and networks that `bubblewrap` sandboxes cannot reach under `network = true`."
@@ -147,26 +152,32 @@ class SandboxSettings(Settings):
         [], description="Files and folders of the node that local sandboxes may read and run, at the same paths."
     )
     ignore_needs: bool = Field(
-        False, description="Skip no task, build no Dockerfile, and use no image under `bubblewrap`."
+        False,
+        description="Run every task as it is, even if the backend lacks what it needs. No task is skipped, no "
+        "Dockerfile is built, and `bubblewrap` uses no image.",
     )
-    lease: Duration = Field(900, description="A sandbox dies this long after its last renewal.")
+    lease: Duration = Field(
+        900,
+        description="If its run stops renewing a sandbox, for example after a crash, the sandbox ends after this long.",
+    )
     lifetime: Duration = Field(2 * 3600, description="A sandbox is destroyed at this age, renewed or not.")
     create_timeout: Duration = Field(600, description="Deadline for one attempt to create a sandbox.")
-    create_retries: int = Field(3, ge=0, description="Further attempts after a failed create.")
+    create_retries: int = Field(3, ge=0, description="How many times a failed create is tried again.")
     creates_in_flight: int = Field(
         64,
         ge=1,
-        description="Creates at one time in the whole run, at first. It halves on overload and grows on success.",
+        description="How many sandboxes the whole run creates at once, to begin with. The limit halves when the "
+        "service is overloaded, and grows while creates succeed.",
     )
-    max_creates_in_flight: int = Field(512, ge=1, description="How far that may grow.")
+    max_creates_in_flight: int = Field(512, ge=1, description="The most that `creates_in_flight` may grow to.")
     probe_timeout: Duration = Field(
         10,
-        description="A call is probed after 3 s, and then at most this far apart. The sandbox is lost if a probe takes "
-        "this long.",
+        description="When a command has run for 3 s, sandloop checks that its sandbox still answers, and repeats that "
+        "at least this often. A sandbox that does not answer for this long counts as lost.",
     )
     budget_usd: float | None = Field(None, gt=0, description="The run stops when its sandboxes have cost this much.")
     usd_per_hour: float | None = Field(
-        None, ge=0, description="What one sandbox costs. Unset: a guess from list prices, where there are any."
+        None, ge=0, description="What one sandbox costs an hour. Unset: a guess from list prices, where there are any."
     )
     options: dict[str, Any] = Field({}, description="Settings for a backend of your own.")
     faults: FaultSettings = FaultSettings()

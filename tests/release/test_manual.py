@@ -126,7 +126,9 @@ def test_the_python_example_trains_and_evaluates(joined, project):
 def test_the_readmes_own_task_is_sound_and_can_be_trained(flags, bubblewrap, tmp_path):
     shutil.copytree(ROOT / "docs/examples", tmp_path / "docs/examples")
     block = re.search(r"```sh\n.*?```\n", PAGES["README.md"], re.DOTALL)[0]
-    path = path_with(tmp_path / "bin", {"train": f'set -- "$@" {flags}', "check": 'exec > check.json; set -- "$@" --json'})
+    path = path_with(
+        tmp_path / "bin", {"train": f'set -- "$@" {flags}', "check": 'exec > check.json; set -- "$@" --json'}
+    )
     Run(tmp_path, program=["bash", "-c", script_of(block)], env={"PATH": path}).finish()
     assert json.loads((tmp_path / "my-project/check.json").read_text())["sound"] == 4
 
