@@ -181,7 +181,7 @@ class EnvWorker:
         self._engines.update(control.live_engines, control.new_engines)
         self._runner.trial.death_rate = control.death_rate
         for episode_id, seconds in control.pauses.items():
-            self._runner.excuse(episode_id, seconds)
+            self._runner.note_pause(episode_id, seconds)
         return self._report()
 
     def _report(self) -> WorkerReport:

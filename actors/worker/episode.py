@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,15 +24,17 @@ from sandloop.actors.errors import (
 )
 from sandloop.actors.leases.prepared import PreparedSandbox
 from sandloop.actors.leases.supplier import SandboxSupplier
-from sandloop.actors.records import Assignment, Blame, Episode, Outcome, Segment, Task, last_command
+from sandloop.actors.records import SLOW_OR_SILENT, Assignment, Blame, Episode, Outcome, Segment, Task, last_command
 from sandloop.actors.recovery.agent import AgentRecovery
-from sandloop.actors.recovery.counts import EpisodeClock
 from sandloop.actors.recovery.log import EpisodeLog, LogDiffersError
 from sandloop.actors.recovery.recorder import Recorder
 from sandloop.actors.recovery.sandbox import RecoveringSandbox
 from sandloop.actors.recovery.trial import LethalTurnTrial
 from sandloop.actors.redaction import redact
 from sandloop.actors.tokens.generate import Generate
+
+# The shortest timeout that HTTP clients have by default.
+_LONG_PAUSE = 5.0
 
 
 @runtime_checkable
@@ -55,26 +58,22 @@ class EpisodeRunner:
         self.environment = environment
         self.supplier = supplier
         self.trial = LethalTurnTrial(supplier, environment)
-        self._clocks: dict[str, EpisodeClock] = {}
+        self._timed: dict[str, _RunningEpisode] = {}
 
     @contextlib.contextmanager
-    def timing(self, episode_id: str, clock: EpisodeClock) -> Iterator[None]:
-        """While the clock's deadline is in force."""
-        self._clocks[episode_id] = clock
+    def timing(self, episode_id: str, episode: "_RunningEpisode") -> Iterator[None]:
+        """While the episode's deadline is in force."""
+        self._timed[episode_id] = episode
         try:
             yield
         finally:
-            if self._clocks.get(episode_id) is clock:
-                del self._clocks[episode_id]
+            if self._timed.get(episode_id) is episode:
+                del self._timed[episode_id]
 
-    def excuse(self, episode_id: str, seconds: float) -> None:
-        """Takes a pause off an episode's time.
-
-        Not off an agent's: its one command has the same timeout, and would end with a reward if that came first.
-        """
-        clock = self._clocks.get(episode_id)
-        if clock and not self.environment.needs_gateway:
-            clock.set(max(clock.now() - seconds, 0))
+    def note_pause(self, episode_id: str, seconds: float) -> None:
+        """An engine has had no room for the episode for so much longer."""
+        if episode_id in self._timed:
+            self._timed[episode_id].note_pause(seconds)
 
     async def run(self, task: Task, assignment: Assignment, generate: Generate) -> Episode:
         """Raises nothing but `CancelledError`.
@@ -114,9 +113,12 @@ class _RunningEpisode:
         self._counts = self._log.counts
         self._report = partial(self._supplier.emit, episode_id=self._id, task_id=task.id)
         self._sampling_seconds = 0.0
+        self._reported_pauses = 0.0
         self._begin_try()
 
     def _begin_try(self) -> None:
+        self._pauses: defaultdict[int, float] = defaultdict(float)
+        """Seconds, by the number of replies before them."""
         self._recorder = Recorder(self._generate, lambda: self._sandbox.turns)
         self._agent = AgentRecovery(self._recorder, self._replays, self._log, self._report)
         self._new_sandbox()
@@ -127,8 +129,31 @@ class _RunningEpisode:
             self._supplier, self._environment, self._task, self._id, recoveries, self._log
         )
 
+    def note_pause(self, seconds: float) -> None:
+        self._reported_pauses += seconds
+        self._pauses[len(self._recorder.replies)] += seconds
+        # An agent's one command has the episode's timeout too, and would end with a reward if that came first.
+        if not self._environment.needs_gateway:
+            self._log.clock.set(max(self._log.clock.now() - seconds, 0))
+
+    def _unless_its_agent_gave_up(self, ending: _Ending) -> _Ending:
+        """An agent that ends during a long pause has met its own timeout, through no fault of the policy or task."""
+        is_misconduct = ending.outcome.blame is Blame.POLICY and ending.outcome not in SLOW_OR_SILENT
+        if is_misconduct or not (self._policy and self._environment.needs_gateway):
+            return ending
+        # The news of a pause may come after the reply that ended it.
+        unanswered = self._reported_pauses - self._policy.paused_seconds
+        pause = min(self._pauses[len(self._recorder.replies)], unanswered)
+        if pause < _LONG_PAUSE or ending.outcome.blame is Blame.INFRA:
+            return ending
+        detail = (
+            f"the agent ended while its request had waited {pause:.0f} s for room in the engine's cache. "
+            "Give its HTTP client a longer timeout, or lower pool.size"
+        )
+        return _Ending(Outcome.ENGINE_LOST, None, detail)
+
     async def run(self) -> Episode:
-        ending = await self._run_to_its_end()
+        ending = self._unless_its_agent_gave_up(await self._run_to_its_end())
         counts = self._counts
         segments = self._policy.segments if self._policy else ()
         paused = self._policy.paused_seconds if self._policy else 0.0
@@ -166,7 +191,7 @@ class _RunningEpisode:
         deadline = self._log.clock.deadline(self._settings.episode_timeout)
         try:
             async with deadline:
-                with self._timing(self._id, self._log.clock):
+                with self._timing(self._id, self):
                     self._start_log()
                     return await self._try_until_graded()
         except EpisodeError as error:
