@@ -1,13 +1,12 @@
 """Decides which episodes may use an engine now, so that their contexts stay in its cache. Pure: the caller gives times.
 
 Episodes rank by their first request. A request goes ahead if its episode fits into the cache beside all older ones, and
-otherwise waits. So the oldest never waits, and no episode is held up by a younger one.
+otherwise waits. So the oldest never waits, and every episode gets its turn.
 """
 
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 # Shares of the cache, which apply only once it is overfull. The rest is for replies that are being sampled, and for
@@ -15,6 +14,8 @@ from dataclasses import dataclass, field
 _TO_GO_ON = 0.85
 # Lower, so that an episode that starts or resumes is not paused again as soon as the others grow.
 _TO_START = 0.7
+# While the older episodes use less than this, one large context must not leave the rest of the cache idle.
+_MOSTLY_FREE = 0.5
 # Bounds on how long an episode keeps its room while it is away, in seconds.
 _LEAST_PATIENCE = 2.0
 _MOST_PATIENCE = 60.0
@@ -172,28 +173,37 @@ class Admission:
 
     def _those_that_fit(self, now: float) -> list[Ticket]:
         fitting = []
-        for rank, (claim, used) in enumerate(self._running_totals(now)):
-            share = _TO_GO_ON if claim.has_room else _TO_START
-            if rank == 0 or used <= share * self._capacity:
-                fitting += claim.waiting
-            if used > self._capacity:
-                return fitting
-        return list(self._waiting)
-
-    def _running_totals(self, now: float) -> Iterator[tuple[_Claim, int]]:
-        """Each episode that needs room, with the tokens of it and the older ones. A shared prefix counts once."""
         known: set[int] = set()
-        used = 0
+        older = 0
+        is_overfull = False
         for claim in self._claims.values():
-            contexts = [ticket.context for ticket in claim.tickets]
-            if claim.kept and self._holds_room(claim, now):
-                contexts.append(claim.kept)
-            for context in contexts:
-                shared = _count_known(context, known)
-                known.update(context.pieces[shared:])
-                used += self._size(context) - shared * self._piece
-            if contexts:
-                yield claim, used
+            tokens, pieces = self._needs(claim, known, now)
+            total = older + tokens
+            is_mostly_free = older < _MOSTLY_FREE * self._capacity
+            share = _TO_GO_ON if claim.has_room else _TO_START
+            if not older or total <= (1 if is_mostly_free else share) * self._capacity:
+                fitting += claim.waiting
+            elif is_mostly_free and claim.tickets and claim.waiting == claim.tickets:
+                is_overfull = True
+                continue  # Younger ones may use the room that it waits for, since they never hold it up.
+            if total > self._capacity:
+                return fitting
+            older = total
+            known |= pieces
+        return fitting if is_overfull else list(self._waiting)
+
+    def _needs(self, claim: _Claim, known: set[int], now: float) -> tuple[int, set[int]]:
+        """The tokens and the pieces that an episode adds to the known ones. A shared prefix counts once."""
+        contexts = [ticket.context for ticket in claim.tickets]
+        if claim.kept and self._holds_room(claim, now):
+            contexts.append(claim.kept)
+        tokens = 0
+        pieces: set[int] = set()
+        for context in contexts:
+            shared = _count_known(context, known, pieces)
+            pieces.update(context.pieces[shared:])
+            tokens += self._size(context) - shared * self._piece
+        return tokens, pieces
 
     def _holds_room(self, claim: _Claim, now: float) -> bool:
         """No room is kept after a reply that has been most episodes' last, as the only one of a maths task is."""
@@ -212,6 +222,6 @@ class Admission:
             self._pauses[episode] += now - self._paused_since.pop(episode)
 
 
-def _count_known(context: Context, known: set[int]) -> int:
+def _count_known(context: Context, *known: set[int]) -> int:
     """A piece's hash covers all pieces before it, so the known ones come first."""
-    return bisect_left(context.pieces, True, key=lambda piece: piece not in known)
+    return bisect_left(context.pieces, True, key=lambda piece: not any(piece in one for one in known))

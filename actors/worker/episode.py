@@ -33,8 +33,8 @@ from sandloop.actors.recovery.trial import LethalTurnTrial
 from sandloop.actors.redaction import redact
 from sandloop.actors.tokens.generate import Generate
 
-# The shortest timeout that HTTP clients have by default.
-_LONG_PAUSE = 5.0
+# No HTTP client gives up sooner, and the engine's two accounts of one pause differ by far less.
+_LONG_PAUSE = 0.25
 
 
 @runtime_checkable
@@ -132,9 +132,7 @@ class _RunningEpisode:
     def note_pause(self, seconds: float) -> None:
         self._reported_pauses += seconds
         self._pauses[len(self._recorder.replies)] += seconds
-        # An agent's one command has the episode's timeout too, and would end with a reward if that came first.
-        if not self._environment.needs_gateway:
-            self._log.clock.set(max(self._log.clock.now() - seconds, 0))
+        self._log.clock.set(max(self._log.clock.now() - seconds, 0))
 
     def _unless_its_agent_gave_up(self, ending: _Ending) -> _Ending:
         """An agent that ends during a long pause has met its own timeout, through no fault of the policy or task."""
@@ -147,7 +145,7 @@ class _RunningEpisode:
         if pause < _LONG_PAUSE or ending.outcome.blame is Blame.INFRA:
             return ending
         detail = (
-            f"the agent ended while its request had waited {pause:.0f} s for room in the engine's cache. "
+            f"the agent ended while its request had waited {pause:.3g} s for room in the engine's cache. "
             "Give its HTTP client a longer timeout, or lower pool.size"
         )
         return _Ending(Outcome.ENGINE_LOST, None, detail)

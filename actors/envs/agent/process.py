@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sandloop.actors.errors import EngineLostError
 from sandloop.actors.gateway.session import Session
 from sandloop.actors.sandboxes.protocol import TIMEOUT_EXIT_CODE, CommandResult, Shell
 
@@ -74,6 +75,11 @@ async def run_agent(
         session.over.set()
         await asyncio.wait([running], timeout=0 if timed_out else _TIME_TO_EXIT)
         if running.done():
+            if running.result().timed_out and not timed_out and time.monotonic() - began >= at_most:
+                # The episode's own deadline is as long and began earlier, so only pauses can have kept that away.
+                raise EngineLostError(
+                    "with its pauses for room in the engine's cache, the agent took longer than env.episode_timeout"
+                )
             return running.result()
         await sandbox.run(f": > {_STOP_FILE}", timeout=_STOP_TIMEOUT, env=variables)
         # The policy's commands may have ended the watcher. The agent gets no further reply in any case.

@@ -157,14 +157,22 @@ async def test_no_room_is_kept_for_episodes_that_are_only_being_graded():
 
 
 @virtual
-async def test_a_context_larger_than_the_cache_runs_alone():
+async def test_a_context_larger_than_the_cache_runs_once_it_is_the_oldest_and_holds_up_nobody_until_then():
     host = await started(cache_tokens=1000)
-    requests = [ask(host, "small", 100), ask(host, "huge", 3000), ask(host, "last", 100)]
-    for name, request in zip(("small", "huge", "last"), requests, strict=True):
-        await asyncio.sleep(REPLY_SECONDS / 2)
-        assert [one.episode for one in host.running] == [name]
-        await request
-        await host.exchange([name])
+    small, huge, younger = ask(host, "small", 100), ask(host, "huge", 3000), ask(host, "younger", 100)
+    assert await pauses_of(small, younger) == [0, 0]
+    await host.exchange(["small"])
+    younger = ask(host, "younger", 200)
+    assert await pauses_of(huge) == [REPLY_SECONDS] and not younger.done()
+    await host.exchange(["huge"])
+    assert await pauses_of(younger) == [REPLY_SECONDS]
+
+
+@virtual
+async def test_a_young_episode_that_does_not_fit_pauses_no_large_one_that_does():
+    host = await started(cache_tokens=1000)
+    *older, young = await pauses_of(ask(host, "a", 100), ask(host, "b", 770), ask(host, "c", 200))
+    assert older == [0, 0] and young > 0
 
 
 @virtual

@@ -45,3 +45,17 @@ async def test_an_agent_that_gives_up_during_a_pause_is_not_graded(bubblewrap, p
     async with rig.worker() as worker:
         episode = await worker.run_episode(terminal_task(), Assignment("episode", "group"))
     assert (episode.outcome, episode.reward) == expected
+
+
+async def test_an_agent_that_is_paused_past_the_episodes_timeout_neither_hangs_nor_meets_its_time_limit(bubblewrap):
+    async def generate(request):
+        while True:
+            await asyncio.sleep(0.1)
+            await worker.exchange(Control((0,), 0, pauses={request.episode: 60}))
+
+    env = {"command": f"PATIENCE=60 python3 -c {shlex.quote(IMPATIENT)}", "episode_timeout": 4}
+    rig = Rig(bubblewrap, [], kind="agent", env=env)
+    rig.engines = {0: generate}
+    async with rig.worker() as worker:
+        episode = await worker.run_episode(terminal_task(), Assignment("episode", "group"))
+    assert (episode.outcome, episode.reward) == (Outcome.ENGINE_LOST, None) and "episode_timeout" in episode.detail
