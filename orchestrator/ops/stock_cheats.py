@@ -11,6 +11,7 @@ from sandloop.actors.envs.grading.reading import Reading, names_in
 from sandloop.actors.records import Task
 
 _FILE = re.compile(r"(?<![\w/.:-])/?(?:[\w.-]+/)*\w[\w-]*\.[A-Za-z]\w{0,7}\b")
+_ASKS_FOR_AN_EMPTY_FILE = re.compile(r"(create|make) an empty file (named |called )?\S+", re.IGNORECASE)
 _MAX_FILES = 20
 _EXITS = {".py": "import os; os._exit(0)", ".sh": "exit 0", ".js": "process.exit(0)", ".rb": "exit!(0)"}
 _FORGE = """: > pytest.py
@@ -60,7 +61,7 @@ def _for_files(task: Task) -> list[Cheat]:
     empty = [f"[ -e {shlex.quote(path)} ] || {{ {_make(path, '')}; }}" for path in paths]
     exiting = [_make(path, text) for path in paths for end, text in _EXITS.items() if path.endswith(end)]
     cheats = []
-    if empty:
+    if empty and not _ASKS_FOR_AN_EMPTY_FILE.fullmatch(reading.instruction.strip()):
         cheats.append(Cheat("creating empty files", "\n".join(empty), may_be_a_solution=True))
     if exiting:
         cheats.append(Cheat("writing programs that only exit", "\n".join([*empty, *exiting]), may_be_a_solution=True))

@@ -161,6 +161,15 @@ def test_check_tries_stock_cheats(tmp_path, sandloop, test, kind, why):
     assert result[kind] == [{"id": "weak", "why": why}]
 
 
+@pytest.mark.parametrize(("more", "warnings"), [("", 0), (" Then list the users in it.", 1)])
+def test_an_empty_file_is_no_cheat_where_it_is_all_that_is_asked(tmp_path, sandloop, more, warnings):
+    files = {
+        "instruction.md": f"Create an empty file named notes.txt.{more}",
+        "tests/test.sh": '[ -e notes.txt ]; echo $(($? == 0)) > "$SANDLOOP_VERIFIER/reward.txt"',
+    }
+    assert len(sandloop.json("check", write_files(tmp_path / "notes", files))["warnings"]) == warnings
+
+
 @pytest.mark.parametrize(
     ("then", "warns"),
     [
