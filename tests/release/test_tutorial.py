@@ -41,7 +41,7 @@ def test_each_step_works_with_a_scripted_policy(joined, bubblewrap, base_tar, ti
         "eval": adding(images | policy | right),
         "launch": 'set -- "$@" --dry-run',
     }
-    path = path_with(tmp_path / "bin", cases, ray="exec sleep 600", curl=":")
+    path = path_with(tmp_path / "bin", cases, ray='[ "$1" != start ] || exec sleep 600', curl=":")
     run = Run(tmp_path, program=["bash", "-c", script_of(PAGE)], env={"PATH": path}, run_dir=FIRST).finish()
 
     assert_it_resumed_after_the_kill(run)
