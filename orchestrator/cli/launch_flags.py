@@ -36,12 +36,12 @@ LOAD_FLAGS = (
         "--episodes", "N", None, "how many to run (default: 4 x pool.size, or no limit with --duration or --waves)"
     ),
     LoadFlag("--duration", "S", None, "stop after this long, such as 90 or 20m"),
-    LoadFlag("--waves", "N", None, "stop in the middle of this wave, which is pool.size episodes"),
+    LoadFlag("--waves", "N", None, "stop halfway through wave N; a wave is pool.size episodes"),
     LoadFlag("--ramp", "S", "0", "start the slots one by one over this long, such as an episode's length"),
     LoadFlag("--turns", "N", "4", "commands in an episode"),
     LoadFlag("--think", "S", "0", "how long the scripted model takes for a reply"),
-    LoadFlag("--max-create-p95", "S", "30", "the slowest p95 of creates that passes, not counting the first wave"),
-    LoadFlag("--max-failure-rate", "SHARE", "0.02", "the highest share of failed creates and episodes that passes"),
+    LoadFlag("--max-create-p95", "S", "30", "fail if the p95 create time after the first wave is above this"),
+    LoadFlag("--max-failure-rate", "SHARE", "0.02", "fail if a larger share of creates or episodes fails"),
 )
 
 
@@ -100,7 +100,7 @@ def _add_job_flags(job: ArgumentParser) -> None:
     _switch(job, "--dry-run", "print what would be sent, and send nothing")
     _switch(job, "--serve", "run `sandloop serve` in place of training, and print its address")
     _switch(job, "--no-wait", "return once the job is submitted")
-    _flag(job, "--runs-dir", "FOLDER", "on the cluster; the run folder is FOLDER/<run.name>")
+    _flag(job, "--runs-dir", "FOLDER", "a folder on the cluster; the run folder is FOLDER/<run.name>")
     _flag(job, "--env", "NAME=VALUE", "a variable for the job; may be repeated", **_REPEATED)
     _flag(job, "--submit-timeout", "S", "how long the server may take to answer", type=_seconds, default="5m")
 
@@ -116,7 +116,7 @@ def _add_load_flags(job: ArgumentParser) -> None:
 def add_ray_flags(ray: ArgumentParser) -> None:
     _add_job_flags(ray)
     _flag(ray, "--address", "URL", "the job server (default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or this machine's)")
-    _flag(ray, "--working-dir", "FOLDER", "upload it, and run in the copy: for your own modules and task files")
+    _flag(ray, "--working-dir", "FOLDER", "upload this folder of your modules and tasks, and run in the copy")
     _flag(ray, "--secret", "NAME", "send this shell's variable without printing it; may be repeated", **_REPEATED)
     _add_load_flags(ray)
 
@@ -132,20 +132,20 @@ def add_beaker_flags(beaker: ArgumentParser) -> None:
     _flag(mason, "--workspace", "NAME", "where the experiment goes (default: BEAKER_WORKSPACE, else your own default)")
     _flag(mason, "--budget", "NAME", "the account that pays (default: the workspace's)")
     _flag(mason, "--image", "NAME", "a Beaker image with sandloop in it (default: BEAKER_IMAGE)")
-    _flag(mason, "--description", "TEXT", "of the experiment (default: from run.name)")
-    _flag(mason, "--task_name", "NAME", "of its one task (default: from run.name)")
+    _flag(mason, "--description", "TEXT", "the experiment's description (default: from run.name)")
+    _flag(mason, "--task_name", "NAME", "the name of its task (default: from run.name)")
     _flag(mason, "--priority", "LEVEL", "one of %(choices)s", choices=_PRIORITIES, default="normal")
     _switch(mason, "--preemptible", "the job may be preempted, and then resumes", default=None)
     _flag(mason, "--min_runtime", "DURATION", "preemptible only after this long, such as 8h", type=_seconds_with_unit)
     _flag(mason, "--timeout", "DURATION", "Beaker ends the job after this long", type=_seconds_with_unit)
     _flag(mason, "--max_retries", "N", "how often a failed job starts again", type=_count(0), default=0)
     _flag(mason, "--num_nodes", "N", "how many nodes (default: as few as the run fits on)", type=_count(1))
-    _flag(mason, "--gpus", "N", "on each node (default: as few as the run needs)", type=_count(0))
-    _flag(mason, "--shared_memory", "SIZE", "on each node", default="10.24gb")
+    _flag(mason, "--gpus", "N", "GPUs on each node (default: as few as the run needs)", type=_count(0))
+    _flag(mason, "--shared_memory", "SIZE", "shared memory on each node", default="10.24gb")
     _flag(mason, "--secret", "VARIABLE=NAME", "set a variable from a Beaker secret; may be repeated", **_REPEATED)
     _flag(mason, "--beaker_datasets", "PATH:DATASET", "datasets to mount", **_SEVERAL)
     for name in ("--pure_docker_mode", "--no_auto_dataset_cache"):
-        _switch(mason, name, "changes nothing, as it always holds")
+        _switch(mason, name, "accepted for mason's sake; sandloop always works this way")
     _add_load_flags(beaker)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sandloop.actors.errors import BadInputError
 from sandloop.actors.modeling.settings import ModelSettings
@@ -69,7 +69,7 @@ async def _keep_full(pools: "Pools", size: int, load: Load, task: Task, journal:
 
     count = min(size, load.episodes or size)
     slots = [asyncio.create_task(fill_a_slot(load.ramp * slot / size)) for slot in range(count)]
-    filling = asyncio.gather(*slots)
+    filling: asyncio.Future[Any] = asyncio.gather(*slots)
     stopping = asyncio.create_task(enough.wait())
     try:
         await asyncio.wait([filling, stopping], timeout=load.duration, return_when=asyncio.FIRST_COMPLETED)

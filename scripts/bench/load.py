@@ -149,7 +149,11 @@ def pss_of(pids: set[int]) -> int:
     total = 0
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):
-            total += psutil.Process(pid).memory_full_info().pss
+            process = psutil.Process(pid)
+            try:
+                total += process.memory_full_info().pss
+            except psutil.AccessDenied:  # To an ordinary user, for a supervisor. This is more than its PSS.
+                total += process.memory_info().rss
     return total
 
 
@@ -164,22 +168,21 @@ class Census:
         self._idle = machines_memory()
         self._workers: set[int] = set()
         self._live = 0
-        self._has_a_wave_begun_to_end = False
+        self._has_an_ending = False
         self._peak_used = 0
         self._parts: dict[str, float] = {}
-        self._busy: list[float] = []
+        self._busy: dict[float, float] = {}
+        """The share of the cores that was in use, by the time of the sample."""
         self._load = 0.0
         psutil.cpu_percent()
 
     def sample(self, driver: int) -> None:
         self._follow_journal()
-        busy = psutil.cpu_percent() / 100
-        if self._has_a_wave_begun_to_end or not self._busy:
-            self._busy.append(busy)
+        self._busy[time.time()] = psutil.cpu_percent() / 100
         self._load = max(self._load, os.getloadavg()[0])
         self._peak_used = max(self._peak_used, machines_memory()["used"] - self._idle["used"])
         # The pool is full by now, and the window has yet to open.
-        is_full = self._live >= self._slots or self._has_a_wave_begun_to_end
+        is_full = self._live >= self._slots or self._has_an_ending
         if is_full and self._live and not self._parts:
             self._parts = self._take_apart(driver)
 
@@ -195,7 +198,7 @@ class Census:
                 elif b'"sandbox_destroyed"' in line:
                     self._live -= 1
                 elif b'"episode_ended"' in line:
-                    self._has_a_wave_begun_to_end = True
+                    self._has_an_ending = True
                 elif b'"worker_started"' in line:
                     self._workers.add(json.loads(line)["pid"])
 
@@ -225,12 +228,16 @@ class Census:
             "cpu_seconds_to_measure": time.process_time() - began,
         }
 
-    def summary(self, most_sandboxes: int) -> dict[str, Any]:
+    def summary(self, events: list[Event]) -> dict[str, Any]:
+        """The machine's CPU counts from the first episode's end to the last one's."""
+        most_sandboxes = most_sandboxes_at_once(events)
+        ends = [event["time"] for event in events if event["event"] == "episode_ended"]
+        busy = [share for at, share in self._busy.items() if ends[0] <= at <= ends[-1]]
         return {
             "sandboxes_at_once": most_sandboxes,
             "peak_mb_a_sandbox": self._peak_used / most_sandboxes / 1e6,
             "memory_when_first_full": self._parts,
-            "machine_busy": statistics.fmean(self._busy),
+            "machine_busy": statistics.fmean(busy) if busy else None,
             "highest_load_average": self._load,
         }
 
@@ -289,7 +296,7 @@ def load_test(row: Row, latencies: Latencies, sample_every: float, folder: Path)
             "median": statistics.median(event["seconds"] for event in graded),
         },
         **{name: result[name] for name in ("create_p50", "create_p95", "exec_p50", "exec_p95")},
-        **census.summary(most_sandboxes_at_once(events)),
+        **census.summary(events),
     }
 
 
@@ -335,7 +342,7 @@ def main() -> None:
         folder = (arguments.keep or Path(temporary)).absolute()
         for name in names:
             result = load_test(as_asked(ROWS[name], arguments), latencies, arguments.sample_every, folder / name)
-            if name in TABLES["deaths"]:
+            if name in TABLES["deaths"] and result["window"]:
                 rates[name] = result["window"]["graded_per_s"]
                 if "no-faults" in rates:
                     result["of_no_faults"] = rates[name] / rates["no-faults"]
