@@ -1,282 +1,85 @@
-"""Trains the quick start with sandloop and with TRL's `GRPOTrainer`, one after the other. Needs the `bench` extra.
+"""Times a training step of sandloop and of TRL, one after the other, in two cases. Needs the `bench` extra.
 
-Both get the same model, tasks, batch, loss, optimiser, sandbox reward and cores, and save their weights after each
-step. One judge scores those on the held-out tasks, while neither trainer runs. The method is in docs/performance.md.
+Both get the same model, tasks, batch, loss, optimiser, reward, cores and variables. `quickstart` is that recipe.
+In `long`, replies are long, share nothing and all have an advantage. The method is in docs/performance.md.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import os
-import statistics
-import subprocess
+import signal
 import sys
 import tempfile
-import time
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
+from trl_race import ours
+from trl_race.cases import CASES, Race, make_race, mean_step, say
+from trl_race.grading import held_out_reward
+from trl_race.modes import MODES
+from trl_race.theirs import TrlFailedError, trl_steps
 
-from sandloop.actors.envs.loading import LoadedEnvironment
-from sandloop.actors.leases.supplier import SandboxSupplier
-from sandloop.actors.records import Assignment, Task
-from sandloop.actors.sandboxes.backends import open_backend
-from sandloop.actors.tokens.generate import Reply
-from sandloop.actors.tokens.tool_calls import FENCE_STOP
-from sandloop.actors.worker.episode import EpisodeRunner
-from sandloop.orchestrator.config import Config, load_config
-from sandloop.orchestrator.config.plan import Plan, plan_training
-from sandloop.orchestrator.store.journal import read_lines
+from sandloop.actors.remote import TORCH_VARIABLES
 
-# The recipe's one step ahead leaves a core idle now and then.
-AHEAD = 2
-# Active sampling would give sandloop more episodes a step than TRL gets.
-OURS = {"grpo.active_sampling": "false", "grpo.async_steps": AHEAD, "eval.every": "0", "checkpoint.enabled": "false"}
-_LEAN = {"gradient_checkpointing": False, "pad_to_multiple_of": None}
-_PAGED = {"page_size": 16, "num_blocks": 2048, "max_batch_tokens": 512}
-_BATCHING = _LEAN | {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _PAGED}
-TRL_SETTINGS = {
-    "defaults": {},
-    "lean": _LEAN,
-    "batching": _BATCHING,
-    "batching-by-8": _BATCHING | {"per_device_train_batch_size": 8},
-    "batching-by-4": _BATCHING | {"per_device_train_batch_size": 4},
-}
-FASTEST = "batching-by-8"
+# What `--survey` found fastest for TRL: its mode, and the episodes in one forward pass.
+BEST = {"quickstart": ("batching", 2), "long": ("generate", 2)}
+# The steps that are timed after the first. TRL's are all alike, while sandloop's vary with what has an advantage.
+TRL_STEPS = 2
+OUR_STEPS = {"quickstart": 19, "long": 4}
 
 
-@dataclass(frozen=True)
-class Race:
-    """What both trainers get: the quick start, with `overrides` on top."""
-
-    overrides: dict[str, str]
-    plan: Plan
-    seed: int
-    target: float
-    """The held-out reward to reach."""
-
-
-@dataclass(frozen=True)
-class Step:
-    """One step of either trainer."""
-
-    since_start: float
-    """When its weights had been saved."""
-    model: Path
-    seconds: float | None = None
-    """Without the saving."""
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def _ignore(*_: object, **__: object) -> None:
-    pass
-
-
-@contextlib.asynccontextmanager
-async def sandboxes(config: Config) -> AsyncIterator[EpisodeRunner]:
-    backend = await open_backend(config.sandbox)
-    supplier = SandboxSupplier(backend, config.sandbox, {"run": os.urandom(8).hex()}, _ignore)
-    try:
-        yield EpisodeRunner(config.env, LoadedEnvironment(config.env), supplier)
-    finally:
-        await supplier.close()
-
-
-@dataclass(frozen=True)
-class _Said:
-    """A policy whose one reply is already sampled."""
-
-    text: str
-    turn_tokens: int
-    has_tools = False
-    forget = _ignore
-
-    async def __call__(self, *_: object, **__: object) -> Reply:
-        return Reply(self.text, {"role": "assistant", "content": self.text})
-
-
-async def rewards(config: Config, tasks: list[Task], replies: list[str]) -> list[float]:
-    async with sandboxes(config) as runner:
-        running = [
-            runner.run(task, Assignment(str(number), task.id), _Said(text, config.rollout.turn_tokens))
-            for number, (task, text) in enumerate(zip(tasks, replies, strict=True))
-        ]
-        episodes = await asyncio.gather(*running)
-    for episode in episodes:
-        if episode.reward is None:
-            raise RuntimeError(f"An episode was not graded: {episode.detail}")
-    return [episode.reward for episode in episodes]
-
-
-async def held_out_reward(plan: Plan, model: Path) -> float:
-    from tokenizers import Tokenizer
-
-    from sandloop.actors.engines.protocol import Request
-    from sandloop.actors.engines.settings import EngineSpec
-    from sandloop.actors.engines.transformers import TransformersEngine
-    from sandloop.actors.modeling.settings import Hardware, ModelSettings
-    from sandloop.actors.tokens.template import ChatTemplate
-
-    config = plan.config
-    rollout = config.rollout
-    tasks = plan.eval_tasks * config.eval.samples
-    spec = EngineSpec(config.engine, ModelSettings(name=str(model)), Hardware(), rollout.max_tokens)
-    engine = TransformersEngine(spec)
-    vocabulary = await engine.start()
-    template = ChatTemplate(vocabulary)
-    prompts = [np.array(template.opening(task.messages, None), np.int32) for task in tasks]
-    requests = [
-        Request(prompt, rollout.turn_tokens, rollout.temperature, FENCE_STOP, seed)
-        for seed, prompt in enumerate(prompts)
-    ]
-    replies = [reply.token_ids.tolist() for reply in await asyncio.gather(*map(engine.generate, requests))]
-    texts = Tokenizer.from_str(vocabulary.tokenizer_json).decode_batch(replies)
-    return statistics.fmean(await rewards(config, tasks, texts))
-
-
-def run_sandloop(race: Race, folder: Path, steps: int, export_every: int) -> None:
-    settings = race.overrides | OURS
-    settings |= {"run.dir": folder, "run.seed": race.seed, "run.steps": steps, "run.export_every": export_every}
-    command = [str(Path(sys.executable).with_name("sandloop")), "train", "quickstart"]
-    subprocess.run([*command, *(f"--{key}={value}" for key, value in settings.items())], check=True, stdout=sys.stderr)
-
-
-def sandloop_steps(race: Race, folder: Path) -> Iterator[Step]:
-    began = time.time()
-    run_sandloop(race, folder, race.plan.config.run.steps, export_every=1)
-    for event in read_lines(folder / "events.jsonl"):
-        if event["event"] == "model_exported":
-            yield Step(event["time"] - began, Path(event["path"]))
-
-
-def sandloop_step_seconds(race: Race, folder: Path, steps: int) -> list[float]:
-    """From a run that saves nothing: sampling goes on during a save, so its time could not be taken off."""
-    # The last steps of a run are short, as they have nothing left to sample.
-    run_sandloop(race, folder, steps + AHEAD + 1, export_every=0)
-    return [row["time/total"] for row in read_lines(folder / "metrics.jsonl") if 0 < row["training_step"] <= steps]
-
-
-def trl_steps(race: Race, folder: Path, settings: str) -> Iterator[Step]:
-    """TRL waits between steps until the next is asked for, and that time does not count."""
-    command = [sys.executable, __file__, "--be-trl", str(folder), "--trl", settings, "--seed", str(race.seed)]
-    command += [f"--set={key}={value}" for key, value in race.overrides.items()]
-    spent = 0.0
-    began = time.time()
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            for line in process.stdout:
-                spent += time.time() - began
-                yield Step(spent, folder, float(line))
-                began = time.time()
-                print(file=process.stdin, flush=True)
-            if process.wait():
-                raise RuntimeError(f"TRL exited with status {process.returncode}")
-        finally:
-            process.kill()
-
-
-def trl_options(config: Config, settings: str) -> dict[str, object]:
-    batch = config.grpo.prompts_per_step * config.grpo.samples_per_prompt
-    same_as_ours = {
-        "max_steps": config.run.steps,
-        "num_generations": config.grpo.samples_per_prompt,
-        "per_device_train_batch_size": batch,
-        "max_completion_length": config.rollout.turn_tokens,
-        "temperature": config.rollout.temperature,
-        "learning_rate": config.learner.learning_rate,
-        "lr_scheduler_type": "constant",
-        "epsilon_high": config.grpo.clip_higher,
-        "scale_rewards": "none",
-        "model_init_kwargs": {"dtype": "float32"},
-    }
-    quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
-    options = same_as_ours | quiet | TRL_SETTINGS[settings]
-    return options | {"gradient_accumulation_steps": batch // options["per_device_train_batch_size"]}
-
-
-def be_trl(race: Race, folder: str, settings: str) -> None:
-    """The other end of `trl_steps`. It prints each step's seconds, and all else goes to stderr."""
-    parent = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    import datasets
-    import transformers
-    import trl
-
-    config = race.plan.config
-    tasks = race.plan.train_tasks
-    began = time.time()
-
-    def sandbox_reward(completions: list[list[dict[str, str]]], number: list[int], **_: object) -> list[float]:
-        return asyncio.run(rewards(config, [tasks[n] for n in number], [reply[0]["content"] for reply in completions]))
-
-    class SaveAndWait(transformers.TrainerCallback):
-        """Hands each step to the judge."""
-
-        def on_step_end(self, *_: object, **__: object) -> None:
-            nonlocal began
-            seconds = time.time() - began
-            trainer.save_model(folder)
-            print(seconds, file=parent, flush=True)
-            sys.stdin.readline()
-            began = time.time()
-
-    arguments = trl.GRPOConfig(folder, seed=race.seed, use_cpu=True, bf16=False, **trl_options(config, settings))
-    rows = datasets.Dataset.from_list([{"prompt": list(task.messages), "number": n} for n, task in enumerate(tasks)])
-    trainer = trl.GRPOTrainer(config.model.name, sandbox_reward, arguments, rows, callbacks=[SaveAndWait()])
-    trainer.train()
-
-
-def judge(race: Race, name: str, steps: Iterator[Step], at_least: int = 0) -> tuple[list[Step], dict[str, object]]:
-    """Takes steps until one reaches the target."""
+def time_trl(race: Race, mode: str, per_pass: int, folder: Path, count: int) -> dict[str, object]:
     taken = []
-    scores = []
-    reached = None
-    for step in steps:
-        taken.append(step)
-        if reached is None:
-            scores.append(asyncio.run(held_out_reward(race.plan, step.model)))
-            say(f"{name}, step {len(taken)}: {step.since_start:.0f} s from the start, held-out reward {scores[-1]:.2f}")
-            if scores[-1] >= race.target:
-                reached = step.since_start
-        if reached and len(taken) >= at_least:
-            break
-    return taken, {"time_to_reward_s": reached, "held_out_rewards": scores}
+    with contextlib.closing(trl_steps(race, mode, per_pass, folder)) as steps:
+        for _, step in itertools.islice(steps, count + 1):
+            say(f"TRL, {mode}: {step}")
+            taken.append(step)
+    return {"mode": mode, "per_pass": per_pass} | mean_step(taken[1:] or taken, race.batch)
 
 
-def survey(race: Race, folder: Path) -> dict[str, float]:
+def survey(race: Race, modes: list[str], per_pass: int, folder: Path, count: int) -> dict[str, object]:
     found = {}
-    for name in TRL_SETTINGS:
-        with contextlib.closing(trl_steps(race, folder, name)) as steps:
-            next(steps)
-            found[name] = next(steps).seconds
-        say(f"TRL, {name}: its second step took {found[name]:.1f} s")
+    for mode in modes:
+        try:
+            found[mode] = time_trl(race, mode, per_pass, folder / mode, count)
+        except TrlFailedError as error:
+            found[mode] = {"error": str(error)}
     return found
 
 
-def compare(race: Race, folder: Path, trl_settings: str, min_steps: int) -> dict[str, object]:
-    tried = survey(race, folder / "trl") if trl_settings == "survey" else {}
-    settings = min(tried, key=tried.get, default=trl_settings)
-    with contextlib.closing(trl_steps(race, folder / "trl", settings)) as steps:
-        taken, theirs = judge(race, "TRL", steps, min_steps)
-    _, ours = judge(race, "sandloop", sandloop_steps(race, folder / "saving"))
-    # The same steps for both, since later ones are cheaper for sandloop. The first holds the warm-up.
-    seconds = sandloop_step_seconds(race, folder / "timing", len(taken))
-    ours |= {"step_s": statistics.fmean(seconds[1:])}
-    theirs |= {"step_s": statistics.fmean(step.seconds for step in taken[1:]), "settings": settings, "survey": tried}
-    # If TRL never got there, it needs at least as long as it ran.
-    their_time = theirs["time_to_reward_s"] or taken[-1].since_start
-    our_time = ours["time_to_reward_s"]
+def compare_steps(race: Race, mode: str, per_pass: int, folder: Path, steps: tuple[int, int]) -> dict[str, object]:
+    our_count, their_count = steps
+    theirs = time_trl(race, mode, per_pass, folder / "trl", their_count)
+    mine = mean_step(ours.steady_steps(race, folder / "sandloop", our_count), race.batch)
+    speedup = theirs["step_s"] / mine["step_s"]
+    # Replies that end early must not favour the trainer that happened to draw more of them.
+    by_token = speedup * mine["tokens"]["sampled"] / theirs["tokens"]["sampled"]
+    return {"step_speedup": speedup, "speedup_by_sampled_token": by_token, "sandloop": mine, "trl": theirs}
+
+
+def judge(race: Race, name: str, models: Iterator[tuple[float, Path]], target: float) -> dict[str, object]:
+    """Scores each step's weights on the held-out tasks, while no trainer runs, until one reaches the target."""
+    scores = []
+    for seconds, model in models:
+        scores.append(asyncio.run(held_out_reward(race.plan, model)))
+        say(f"{name}, step {len(scores)}: {seconds:.0f} s from the start, held-out reward {scores[-1]:.2f}")
+        if scores[-1] >= target:
+            break
+    return {"seconds": seconds, "reached": scores[-1] >= target, "held_out_rewards": scores}
+
+
+def compare_learning(race: Race, mode: str, per_pass: int, folder: Path, target: float) -> dict[str, object]:
+    with contextlib.closing(trl_steps(race, mode, per_pass, folder / "trl", save=True)) as steps:
+        theirs = judge(race, "TRL", ((seconds, folder / "trl") for seconds, _ in steps), target)
+    mine = judge(race, "sandloop", ours.saved_models(race, folder / "sandloop"), target)
     return {
-        "step_speedup": theirs["step_s"] / ours["step_s"],
-        "time_to_reward_speedup": their_time / our_time if our_time else None,
-        "time_to_reward_is_a_lower_bound": theirs["time_to_reward_s"] is None,
-        "sandloop": ours,
+        "time_to_reward_speedup": theirs["seconds"] / mine["seconds"] if mine["reached"] else None,
+        # If TRL never got there, it needs at least as long as it ran.
+        "is_a_lower_bound": not theirs["reached"],
+        "sandloop": mine,
         "trl": theirs,
     }
 
@@ -290,26 +93,45 @@ def download(model: str) -> None:
             hf_hub_download(model, file)
 
 
+def run_case(case: str, arguments: argparse.Namespace, folder: Path) -> dict[str, object]:
+    race = make_race(case, dict(pair.split("=", 1) for pair in arguments.set), arguments.seed, folder)
+    download(race.config.model.name)
+    best_mode, best_per_pass = BEST[case]
+    mode = arguments.trl or best_mode
+    per_pass = arguments.per_pass or best_per_pass
+    if arguments.survey is not None:
+        return survey(race, arguments.survey or list(MODES), per_pass, folder, arguments.trl_steps)
+    result = compare_steps(race, mode, per_pass, folder, (arguments.steps or OUR_STEPS[case], arguments.trl_steps))
+    if arguments.target is not None and case == "quickstart":
+        result["learning"] = compare_learning(race, mode, per_pass, folder / "learning", arguments.target)
+    return result
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the result on one line")
+    parser.add_argument("--case", choices=CASES, help="run only this one")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trl", choices=[*TRL_SETTINGS, "survey"], default=FASTEST, help="survey tries them all first")
-    parser.add_argument("--target", type=float, default=0.6, help="the held-out reward to reach")
-    parser.add_argument("--min-steps", type=int, default=6, help="that TRL takes, even if it reaches the target sooner")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of the quick start")
-    parser.add_argument("--be-trl", help=argparse.SUPPRESS)
+    parser.add_argument("--steps", type=int, help="of sandloop that are timed, after the first")
+    parser.add_argument("--trl-steps", type=int, default=TRL_STEPS, help="of TRL likewise; 0 times the first")
+    parser.add_argument("--trl", choices=MODES, help="TRL's mode, in place of its fastest")
+    parser.add_argument("--per-pass", type=int, help="episodes in one of TRL's forward passes")
+    parser.add_argument("--survey", nargs="*", choices=MODES, help="time only TRL, in these modes or in all")
+    parser.add_argument("--target", type=float, help="also train the quick start with both, to this held-out reward")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for both trainers")
     arguments = parser.parse_args()
-    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
-    overrides = dict(pair.split("=", 1) for pair in arguments.set)
-    race = Race(overrides, plan_training(load_config("quickstart", overrides)), arguments.seed, arguments.target)
-    if arguments.be_trl:
-        be_trl(race, arguments.be_trl, arguments.trl)
-        return
-    download(race.plan.config.model.name)
-    with tempfile.TemporaryDirectory() as folder:
-        result = compare(race, Path(folder), arguments.trl, arguments.min_steps)
-    print(json.dumps(result) if arguments.json else "\n".join(f"{name}: {value}" for name, value in result.items()))
+
+    # Unwinds, so that the trainers are ended too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
+    paths = filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")])
+    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    variables = {name: os.environ.setdefault(name, value) for name, value in TORCH_VARIABLES.items()}
+    result = {"variables": variables}
+    for case in [arguments.case] if arguments.case else CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            result[case] = run_case(case, arguments, Path(folder))
+        say(f"{case}: {result[case]}")
+    print(json.dumps(result, indent=None if arguments.json else 2))
 
 
 if __name__ == "__main__":

@@ -74,10 +74,10 @@ CASES = {
     "tasks": Case("--tasks 20", "", r"(.*: 20 tasks in .*\n){4}"),
     "throughput": Case("--tokens 512", "joined", r"step 5, the same lengths: [\d,]+ tokens a second"),
     "vs_trl": Case(
-        "--json --target 0 --min-steps 2 --set model.name={tiny_model} --set run.steps=2 --set tasks.limit=2 "
-        "--set eval.max_tasks=1 --set grpo.prompts_per_step=1",
+        "--json --case quickstart --target 0 --steps 1 --trl-steps 1 --set model.name={tiny_model} --set run.steps=2 "
+        "--set tasks.limit=2 --set eval.max_tasks=1 --set grpo.prompts_per_step=1",
         "bubblewrap joined",
-        r'"step_speedup": \d.*\s*"time_to_reward_speedup": \d',
+        r'"step_speedup": \d.*"time_to_reward_speedup": \d',
     ),
 }
 
