@@ -11,8 +11,6 @@ class Mode:
     """For its config, on top of those that make it train as sandloop does."""
     asynchronous: bool = False
     has_server: bool = False
-    ported: bool = False
-    """Whether the two parts that need a GPU are replaced by those of `cpu_port.py`."""
 
 
 _LEAN = {"gradient_checkpointing": False}
@@ -30,7 +28,6 @@ MODES = {
     "vllm-colocate": Mode(_COLOCATE),
     "vllm-server": Mode(_VLLM | {"vllm_mode": "server"}, has_server=True),
     "async": Mode(_LEAN, asynchronous=True, has_server=True),
-    "async-ported": Mode(_LEAN, asynchronous=True, has_server=True, ported=True),
 }
 
 VLLM_VARIABLES = {

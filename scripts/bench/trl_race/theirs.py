@@ -34,7 +34,7 @@ def _running(command: list[str], variables: dict[str, str], **options: Any) -> I
 
 
 @contextlib.contextmanager
-def _server(race: Race, ported: bool) -> Iterator[str]:
+def _server(race: Race) -> Iterator[str]:
     """Yields the address of a vLLM server, with the options of TRL's manual, once it answers."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -42,8 +42,7 @@ def _server(race: Race, ported: bool) -> Iterator[str]:
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={race.config.model.name}"]
     command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--enforce-eager", "--max-model-len=2048"]
     command += ["--block-size=32", "--logprobs-mode=processed_logprobs", "--max-logprobs=100", "--enable-scale-out"]
-    if not ported:
-        command += ['--weight-transfer-config={"backend": "nccl"}']
+    command += ['--weight-transfer-config={"backend": "nccl"}']
     url = f"http://127.0.0.1:{port}"
     with _running(command, {"VLLM_SERVER_DEV_MODE": "1"}, stdout=sys.stderr) as server:
         while not _answers(url):
@@ -69,7 +68,7 @@ def trl_steps(race: Race, mode: str, per_pass: int, folder: Path, save: bool = F
     began = time.time()
     spent = 0.0
     with contextlib.ExitStack() as stack:
-        url = stack.enter_context(_server(race, MODES[mode].ported)) if MODES[mode].has_server else None
+        url = stack.enter_context(_server(race)) if MODES[mode].has_server else None
         order = {"overrides": race.overrides, "seed": race.seed, "mode": mode, "per_pass": per_pass}
         order |= {"folder": str(folder), "save": save, "url": url}
         command = [sys.executable, "-m", "trl_race.trl_process", json.dumps(order)]

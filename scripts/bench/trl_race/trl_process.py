@@ -141,10 +141,6 @@ def train(order: dict[str, Any], parent: TextIO) -> None:
     model = race.config.model.name
     if options.get("vllm_mode") == "colocate":
         model = _in_float32(model, Path(order["folder"], "start"))
-    if mode.ported:
-        from trl_race import cpu_port
-
-        cpu_port.install(Path(order["folder"]))
     meter = Meter(parent, order["save"])
     rows = datasets.Dataset.from_list([{"prompt": list(task.messages), "number": n} for n, task in enumerate(tasks)])
     reward = TrlReward(race.config, tasks)
