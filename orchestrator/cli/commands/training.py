@@ -71,8 +71,10 @@ def evaluate(arguments: Namespace, overrides: Overrides) -> Result:
 
 
 def _run_training(config: Config) -> Result:
+    resumes = CheckpointStore(config.run.folder / "checkpoints").has_any
     result = api.train(config)
-    lines = [f"Trained {result.steps} steps in {result.seconds:.0f} s."]
+    took = f"in all. This resume took {result.seconds:.0f} s" if resumes else f"in {result.seconds:.0f} s"
+    lines = [f"Trained {counted(result.steps, 'step')} {took}."]
     if result.held_out_before is not None or result.held_out_after is not None:
         lines.append(
             f"Held-out reward: {two_places(result.held_out_before)} before, {two_places(result.held_out_after)} after."
