@@ -22,7 +22,7 @@ from sandloop.actors.process import reserved_port
 from sandloop.orchestrator.cluster.signals import Interrupted
 from sandloop.orchestrator.config.ray_environment import joins_a_cluster
 from sandloop.orchestrator.launch.children import Child, end, reap_orphans, wait_until
-from sandloop.orchestrator.launch.replicas import Replica, ray_follower, ray_head, reach
+from sandloop.orchestrator.launch.replicas import Replica, ray_follower, ray_head, ray_token, reach
 from sandloop.orchestrator.launch.sweeping import Sweep
 
 log = logging.getLogger("sandloop")
@@ -82,7 +82,7 @@ class Node:
             if self._settings.podman:
                 self._start_podman(Path(sockets, "podman.sock"))
             if replica and replica.count > 1:
-                os.environ.update(_RAY_DEFAULTS | dict(os.environ))
+                os.environ.update(_RAY_DEFAULTS | ray_token() | dict(os.environ))
                 head_ip = self._await(replica.leader_ip, f"the name {replica.leader} was not found")
                 if replica.rank:
                     return self._serve(replica, head_ip)

@@ -1,5 +1,6 @@
 """A job's replicas as a Ray cluster: who leads, where, and how each starts Ray."""
 
+import hashlib
 import ipaddress
 import os
 import socket
@@ -33,8 +34,7 @@ class Replica:
         if count > 1 and not leader:
             raise BadInputError("BEAKER_LEADER_REPLICA_HOSTNAME: not set. The task needs leader selection.")
         # Jobs that share a host share its ports, and a replica must not join another job's head.
-        job = os.environ.get("BEAKER_WORKLOAD_ID") or os.environ.get("BEAKER_EXPERIMENT_ID", "")
-        return cls(rank, count, leader, _PORTS[zlib.crc32(job.encode()) % len(_PORTS)])
+        return cls(rank, count, leader, _PORTS[zlib.crc32(_job_id().encode()) % len(_PORTS)])
 
     def leader_ip(self) -> str | None:
         try:
@@ -47,6 +47,17 @@ class Replica:
 
             return str(get_node_ip_address())
         return ip
+
+
+def _job_id() -> str:
+    return os.environ.get("BEAKER_WORKLOAD_ID") or os.environ.get("BEAKER_EXPERIMENT_ID", "")
+
+
+def ray_token() -> dict[str, str]:
+    """Ray needs the same token on every node. Unless the user gives one, the nodes share only the job's id."""
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ or not _job_id():
+        return {}
+    return {"RAY_AUTH_TOKEN": hashlib.sha256(f"sandloop {_job_id()}".encode()).hexdigest()}
 
 
 def _number(variable: str, default: int) -> int:

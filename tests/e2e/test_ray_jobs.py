@@ -12,7 +12,9 @@ from tests.support.launching import AWKWARD, LAUNCH, ON_ONE_ADDRESS, private, ru
 from tests.support.runs import RunFolder, flags
 from tests.support.tasks import write_files
 
-RAY_START = "python -m ray.scripts.scripts start --head --node-ip-address 10.77.0.1 --num-cpus 2 --disable-usage-stats"
+RAY = "python -m ray.scripts.scripts"
+RAY_TOKEN = f"{RAY} get-auth-token --generate >/dev/null"
+RAY_START = f"{RAY} start --head --node-ip-address 10.77.0.1 --num-cpus 2 --disable-usage-stats"
 NO_CLUSTER = "no-cluster-started"
 WHERE_FROM = "import sandloop.actors.records as a, sandloop.orchestrator as o; print('FROM', a.__file__, o.__file__)"
 
@@ -20,7 +22,8 @@ WHERE_FROM = "import sandloop.actors.records as a, sandloop.orchestrator as o; p
 def run_on_a_cluster(venv, script, folder):
     """The cluster's sandloop is this install. Its other packages are the tests' own, which include the job server."""
     venv.borrow_packages_of(sysconfig.get_path("purelib"))
-    command = private(*ON_ONE_ADDRESS, "bash", "-c", f"{RAY_START} || {{ echo {NO_CLUSTER}; exit 0; }}\n{script}")
+    start = f"{RAY_TOKEN}; {RAY_START} || {{ echo {NO_CLUSTER}; exit 0; }}"
+    command = private(*ON_ONE_ADDRESS, "bash", "-c", f"{start}\n{script}")
     variables = CLEAN | {"no_proxy": "127.0.0.1,10.77.0.1", "PATH": f"{venv.bin}:{shell()['PATH']}"}
     # On a busy machine Ray's own start can time out, before anything of the test has run.
     for _ in range(3):

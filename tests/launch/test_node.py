@@ -39,7 +39,7 @@ clock = time.monotonic
 time.monotonic = lambda: clock() + 3600 * (b"1 of 2 nodes have joined" in Path("log").read_bytes())
 sys.exit(main(["launch", "node", "--wait-for-nodes", "400", "-c", "touch ran"]))
 """
-TWO_REPLICAS = {"BEAKER_REPLICA_COUNT": 2, "BEAKER_LEADER_REPLICA_HOSTNAME": "10.77.0.1"}
+TWO_REPLICAS = {"BEAKER_REPLICA_COUNT": 2, "BEAKER_LEADER_REPLICA_HOSTNAME": "10.77.0.1", "BEAKER_WORKLOAD_ID": "01JOB"}
 
 
 def test_the_command_gets_its_words_and_gives_the_node_its_status(tmp_path):

@@ -19,7 +19,10 @@ ip -n second address add 10.77.0.2/24 dev second
 ip -n second link set second up
 ip -n second link set lo up
 
-export BEAKER_REPLICA_COUNT=2 BEAKER_LEADER_REPLICA_HOSTNAME=first
+# As in a fresh container, neither node has a token for Ray.
+mkdir -p ~/.ray
+mount -t tmpfs -o ro none ~/.ray
+export BEAKER_WORKLOAD_ID=01JOB BEAKER_REPLICA_COUNT=2 BEAKER_LEADER_REPLICA_HOSTNAME=first
 export RAY_OVERRIDE_RESOURCES='{"CPU": 1}' RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES=2000000000
 for script; do
   # Each node has a Ray folder of its own, as a container does.
