@@ -173,7 +173,8 @@ class SandboxSettings(Settings):
     probe_timeout: Duration = Field(
         10,
         description="When a command has run for 3 s, sandloop checks that its sandbox still answers, and repeats that "
-        "at least this often. A sandbox that does not answer for this long counts as lost.",
+        "at least this often. A sandbox that does not answer for this long counts as lost. On a saturated machine "
+        "it gets up to 12 times as long.",
     )
     budget_usd: float | None = Field(None, gt=0, description="The run stops when its sandboxes have cost this much.")
     usd_per_hour: float | None = Field(
