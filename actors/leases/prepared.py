@@ -71,6 +71,8 @@ class PreparedSandbox:
         self._on_health = on_health
         self._prepared: asyncio.Future[_WatchedSandbox] = asyncio.get_running_loop().create_future()
         self._lease: Lease | None = None
+        self.host: str | None = None
+        """Where it runs, if the backend says."""
         self._destroying = False
 
     async def __aenter__(self) -> Self:
@@ -100,6 +102,7 @@ class PreparedSandbox:
         try:
             async with leasing as lease:
                 self._lease = lease
+                self.host = self._supplier.backend.host_of(lease.sandbox.id)
                 try:
                     self._prepared.set_result(await self._set_up(lease))
                     await lease.gone.wait()  # Or until `release` cancels this task.

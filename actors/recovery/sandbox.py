@@ -359,7 +359,7 @@ class RecoveringSandbox:
         if sandbox not in self._dead and not isinstance(death, SandboxExpiredError):
             self._dead.add(sandbox)
             self._counts.deaths += 1
-            self._report("sandbox_died", error=str(death))
+            self._report("sandbox_died", error=str(death), sandbox_host=sandbox.host)
 
     @property
     def _can_recover(self) -> bool:

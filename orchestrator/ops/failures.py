@@ -242,8 +242,10 @@ class FailureReader:
             self._hosts.failures[host][kind] += 1
 
     def _host_of(self, event: Event) -> str | None:
+        """By the time that a death is counted, its episode may have a new sandbox elsewhere."""
         return (
-            self._named_host.get(event.get("sandbox_id"))
+            event.get("sandbox_host")
+            or self._named_host.get(event.get("sandbox_id"))
             or self._host_of_episode.get(event.get("episode_id"))
             or self._host_of_worker.get(event.get("worker"))
         )
