@@ -123,6 +123,11 @@ def _mask(branches: Sequence[Branch], sorted_keys: NDArray[np.int64]) -> NDArray
     return np.concatenate(parts)
 
 
+def _decodes_with_masks(device: torch.device) -> bool:
+    """A CPU has no kernel for branches of unlike lengths."""
+    return device.type == "cpu"
+
+
 def _decode_apart(branches: Sequence[Branch]) -> bool:
     """Whether each has one new token, and they share so little that a joint mask would hide most of its products."""
     if any(branch.new > 1 for branch in branches):
@@ -158,7 +163,7 @@ class TreeLayout:
         self._blocks: list[_Block] = []
         self._visible: torch.Tensor | None = None
         keys = [branch.slots for branch in branches]
-        decodes_on_cpu = cache is not None and device.type == "cpu"
+        decodes_on_cpu = cache is not None and _decodes_with_masks(device)
         if decodes_on_cpu and _decode_apart(branches):
             lengths = np.array([len(slots) for slots in keys])
             self._visible = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])

@@ -117,7 +117,7 @@ def test_a_pack_takes_one_call_of_flash_attention_a_layer_and_a_shared_prefix_is
 
 
 def test_the_transformers_engine_decodes_exactly_through_flash_attention(tiny_model, flash_calls, monkeypatch):
-    monkeypatch.setattr(attention, "_blocks", lambda _: [])  # Only a CPU joins branches into masked blocks.
+    monkeypatch.setattr(attention, "_decodes_with_masks", lambda _: False)  # As on a GPU.
     batcher = new_batcher(tiny_model)
     jobs = [add(batcher, range(length), seed=length) for length in (50, 40, 1)]
     drain(batcher)
