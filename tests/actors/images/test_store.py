@@ -73,7 +73,8 @@ async def test_images_share_the_layers_of_the_steps_that_they_share(base_tar, tm
 
 
 async def test_a_failed_step_is_the_tasks_fault_and_its_log_is_kept(node):
-    build = build_of("FROM debian\nRUN seq 100; echo no such $((6 * 7)) >&2; exit 3\n")
+    # All on one stream, since the builder keeps no order between two.
+    build = build_of("FROM debian\nRUN seq 100 >&2; echo no such $((6 * 7)) >&2; exit 3\n")
     for _ in range(2):
         with pytest.raises(TaskBrokenError, match=r"(?s)does not build.*no such 42.*exit status 3"):
             await node.fetch(build, "task")

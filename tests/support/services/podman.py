@@ -150,5 +150,6 @@ class Podman:
         for process in self._own_processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        self.process.kill()  # The search above can miss it.
         self.process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
