@@ -16,6 +16,7 @@ import re
 import secrets
 import time
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from opensandbox import Sandbox
 from opensandbox.adapters import AdapterFactory
@@ -360,8 +361,9 @@ class _Link(Link):
             on_stdout=note_line, on_execution_complete=note_end, on_error=note_end, skip_accumulation=True
         )
         stream = self._backend.in_background(self._sandbox.commands.run(command, handlers=handlers))
+        either: list[asyncio.Future[Any]] = [ended, stream]
         try:
-            await asyncio.wait([ended, stream], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             stream.cancel()  # The daemon kills a command whose caller hangs up.
             raise
