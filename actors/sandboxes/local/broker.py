@@ -16,7 +16,7 @@ import os
 import select
 import struct
 
-from sandloop.actors.sandboxes.local.supervisor import libc, prctl
+from sandloop.actors.sandboxes.local.supervisor import keep_capabilities, libc, prctl
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -130,7 +130,6 @@ _REQUEST = struct.Struct("QIIiIQ6Q")
 _RESPONSE = struct.Struct("QqiI")
 _CONTINUE = 1
 _PR_SET_NO_NEW_PRIVS = 38
-_CAPABILITIES_VERSION = 0x20080522
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100
 _AT_EMPTY_PATH = 0x1000
@@ -142,10 +141,6 @@ _LANDLOCK_CREATE_RULESET = 444
 def landlock_version() -> int:
     version: int = libc.syscall(_LANDLOCK_CREATE_RULESET, None, ctypes.c_size_t(0), 1)
     return version
-
-
-def keep_capabilities(kept: int) -> None:
-    _checked(libc.capset(struct.pack("Ii", _CAPABILITIES_VERSION, 0), struct.pack("6I", kept, kept, kept, 0, 0, 0)))
 
 
 def install_filter(rules: Sequence[Instruction], flags: int = 0, other_abi: int = FAIL | errno.EACCES) -> int:

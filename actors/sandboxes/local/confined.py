@@ -8,7 +8,14 @@ import os
 import sys
 
 from sandloop.actors.sandboxes.local import broker
-from sandloop.actors.sandboxes.local.supervisor import DISK_LIMIT, DONE, HOST_DISK_FULL, Supervisor, prctl
+from sandloop.actors.sandboxes.local.supervisor import (
+    DISK_LIMIT,
+    DONE,
+    HOST_DISK_FULL,
+    Supervisor,
+    keep_capabilities,
+    prctl,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +45,7 @@ def _drop_privileges(uid: "int | None", pass_closed_folders: bool) -> None:
         os.setuid(uid)
     # An interpreter in root's home is behind a closed folder. Landlock still decides what may be opened.
     kept = 1 << _CAP_DAC_READ_SEARCH if uid is not None and pass_closed_folders else 0
-    broker.keep_capabilities(kept)
+    keep_capabilities(kept, inheritable=kept)
     if kept:
         prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, _CAP_DAC_READ_SEARCH)
     prctl(_PR_SET_NO_NEW_PRIVS, 1)

@@ -69,10 +69,11 @@ def limit_capabilities(allowed: frozenset[int]) -> None:
             return  # The kernel has no more.
 
 
-def drop_capabilities() -> None:
-    limit_capabilities(frozenset())
-    if libc.capset(struct.pack("Ii", _CAPABILITIES_VERSION, 0), bytes(24)):
-        raise OSError(ctypes.get_errno(), "cannot drop capabilities")
+def keep_capabilities(kept: int, inheritable: int = 0) -> None:
+    """This process loses all others. Each argument has a bit for each capability."""
+    if libc.capset(struct.pack("Ii", _CAPABILITIES_VERSION, 0), struct.pack("6I", kept, kept, inheritable, 0, 0, 0)):
+        number = ctypes.get_errno()
+        raise OSError(number, f"cannot drop capabilities: {os.strerror(number)}")
 
 
 def _read_proc(path: str) -> list[str]:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import os
-import struct
 
-from sandloop.actors.images.namespaces import check, libc
-from sandloop.actors.sandboxes.local.supervisor import limit_capabilities
+from sandloop.actors.sandboxes.local.supervisor import keep_capabilities, limit_capabilities
 
-_CAPABILITIES_VERSION = 0x20080522
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, SYS_CHROOT, AUDIT_WRITE and
 # SETFCAP: what root has in a container, but for raw sockets and devices.
 CONTAINER_CAPABILITIES = frozenset({0, 1, 3, 4, 5, 6, 7, 8, 10, 18, 29, 31})
@@ -68,5 +65,4 @@ def become(user: User, capabilities: frozenset[int], has_own_id: bool) -> None:
         os.setgid(user.gid)
         os.setuid(user.uid)
     kept = 0 if user.uid else sum(1 << number for number in capabilities)
-    header = struct.pack("Ii", _CAPABILITIES_VERSION, 0)
-    check(libc.capset(header, struct.pack("6I", kept, kept, 0, 0, 0, 0)), "drop capabilities")
+    keep_capabilities(kept)

@@ -24,7 +24,7 @@ import sys
 from sandloop.actors.images import namespaces
 from sandloop.actors.sandboxes.local import keeping
 from sandloop.actors.sandboxes.local.digest import Digester
-from sandloop.actors.sandboxes.local.supervisor import START_ANEW, Supervisor, drop_capabilities
+from sandloop.actors.sandboxes.local.supervisor import START_ANEW, Supervisor, keep_capabilities, limit_capabilities
 from sandloop.actors.sandboxes.plain import roots
 
 TYPE_CHECKING = False
@@ -78,7 +78,8 @@ def _enter(root: str, layout: Layout, side: dict[str, Any]) -> None:
     # The limit on processes is counted for each user namespace, so the two sides do not share it.
     namespaces.unshare(namespaces.USERS)
     _map_root()
-    drop_capabilities()
+    limit_capabilities(frozenset())
+    keep_capabilities(0)
 
 
 def _keep(layout: Layout, config: dict[str, Any], descriptors: list[int]) -> None:
