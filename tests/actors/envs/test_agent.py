@@ -47,9 +47,9 @@ async def test_a_real_agent_outlives_its_sandbox_in_one_segment_of_exactly_the_s
         return f"<think>\n{thought}\n</think>\n\nNext step.\n{call(name, **arguments)}"
 
     last = step("Done.", SUBMIT) if agent == "mini-swe-agent" else "<think>\nDone.\n</think>\n\nIt is written."
-    # Two of the agents save so long an output under a random name. opencode stops reading when the shell exits, so
-    # without the pause it may lose the last line in one run and keep it in the other.
-    look = step("Look.", "cd /app && cat note; echo; date +%T.%N; seq 20000; cat note; sleep 2")
+    # Two of the agents save so long an output under a random name. What opencode keeps of it would differ from run
+    # to run if it were over 100 kB, where whole chunks are dropped, or if the shell exited before the last was read.
+    look = step("Look.", "cd /app && cat note; echo; date +%T.%N; seq 15000; cat note; sleep 2")
     script = look, step("Write.", "echo 42 > answer"), last
     limits = {"rollout": {"max_tokens": 200_000}, "sandbox": {"memory": "4GB"}}
     made = rig(*script, agent=require(agent), slim_agent=slim, template="qwen3", **limits)
