@@ -2,6 +2,21 @@
 
 It prints its figures as JSON, and exits with 1 if a reward was wrong, a task was lost or trained twice, something
 leaked, or the run stalled. The seed fixes the model, the tasks and the faults, but not what each one hits.
+
+It uses the `transformers` engine, a learner and bubblewrap. In each of an episode's three turns the reply changes a
+number in the sandbox, and the last number is the reward. One task in ten prints noise, so that it cannot be replayed.
+The command is started again as a scheduler would. The deadlines for silent actors are 30 s, and a checkpoint is saved
+every two steps. The script keeps books of its own, and reads what was trained from the run's episode files:
+
+- Rewards. Each trained episode's observations, reward and advantage are worked out again from its tokens. No episode
+  may blame the policy or the task.
+- Tokens. Each trained turn is in the engine's own ledger, with its prompt and log-probabilities, and is within the
+  bound on staleness.
+- Tasks. There are just enough for one pass, and each is trained once. Only a group that was excluded may be replaced,
+  and at most 5% of episodes may be excluded.
+- Leaks. No process is left 30 s after a command has ended, a frozen process is ended, and the finished run leaves no
+  temporary file.
+- Stalls. A new step comes at least every 300 s, and the command never gives up by itself.
 """
 
 import argparse
@@ -44,7 +59,11 @@ def positive(text: str) -> int:
 
 
 def parse_flags() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Kinds of fault: {', '.join(RATES)}.")
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=f"Kinds of fault: {', '.join(RATES)}.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("--episodes", type=positive, default=20_000, help="to train on, rounded up to whole steps")
     add("--groups", type=positive, default=4, help=f"in a step, of {GROUP_SIZE} episodes each")

@@ -2,6 +2,10 @@
 
 The real scheduler, rollout core, pool and balance run in virtual time, through the tests' simulation. Workers, engines
 and the learner are made up. An episode's turns and tokens come from its seed, so both ways get the same ones.
+
+It simulates 40 steps with 512 slots, 16 engines and groups of 32. Episodes have log-normal lengths (median 14 turns, at
+most 64), and half of that variance is their task's. The figures are means over the run, without its drain. The engines
+are equally fast at any load and their caches never fill, so this does not show what balance gains in time.
 """
 
 import argparse
@@ -149,7 +153,7 @@ def summary(run: Recipe) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--learner-seconds", type=float, default=60, help="that a step takes")
     parser.add_argument("--seed", type=int, default=0)

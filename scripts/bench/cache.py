@@ -2,6 +2,10 @@
 
 Each case is `sandloop eval` on a vLLM engine with a small random model. An episode takes turns with a real sandbox,
 whose commands print text that no other episode has. The tokens are counted by vLLM's own metrics.
+
+The model has two layers and a cache of 16,384 tokens. There are 64 episodes in 32 slots. Each has 10 to 30 turns and
+ends at 2,048 tokens on average, so a finished context in every slot would be four times the cache. Replies have 8
+tokens and commands end at once. With so small a model a token costs little, so the times say nothing about a GPU.
 """
 
 import argparse
@@ -91,7 +95,7 @@ def evaluate(folder: Path, name: str, sizes: argparse.Namespace, more: dict[str,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--slots", type=int, default=32)
     parser.add_argument("--episodes", type=int, default=64)
     parser.add_argument("--turns", type=int, default=20, help="of an episode, on average")

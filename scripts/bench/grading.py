@@ -2,6 +2,9 @@
 
 It is the difference between episodes that are graded and the same ones left ungraded. Given other checkouts, it
 measures them in turn with this one, and gives the ratios. They must have the modules that it imports.
+
+Those tasks run no Python, so the guard is not in the figure. To compare with commit 0296115, run this script as it is
+at commit 71046a5, which has that commit's layout.
 """
 
 import argparse
@@ -45,7 +48,7 @@ def measure(checkout: Path, episodes: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("others", nargs="*", type=Path, metavar="CHECKOUT")
     parser.add_argument("--episodes", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=5)

@@ -1,6 +1,19 @@
 """Runs `sandloop loadtest` on real local sandboxes with production's latencies: 5.3 s a create and 1.05 s a call.
 
 Nothing else may run meanwhile, since CPU and memory are those of the whole machine.
+
+The rate is counted. The slots start one by one over an episode's length, and are then kept full. A wave is as many
+episodes as there are slots. The count runs from the middle of the first wave's endings to the middle of the last
+wave's, so both edges fall at the same point of a wave. The bound is the rate that the latencies and the thinking alone
+allow, for the calls that the episodes really made.
+
+The row `held` starts all its episodes at once, which saturates two cores. Its totals are the rise in the whole
+machine's memory, without cached files. Its parts do not add up exactly, since PSS includes mapped files.
+
+In the row `recovery`, sandboxes die at random times. A recovery is a create, the set-up and one call for the replay,
+7.4 s in all, so latencies alone allow 0.978 of the rate without faults. A local sandbox's closed connection lets that
+start during the thinking. A service has no such connection, and there they allow 0.97; the row `found-by-a-call` runs
+that case. The random deaths move a run's ratio by about 0.01.
 """
 
 import argparse
@@ -306,7 +319,7 @@ def add_latency_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     choices = "; ".join(f"{name} ({', '.join(table)})" for name, table in TABLES.items())
     parser.add_argument("names", nargs="*", default=list(TABLES), help=f"tables, or single rows: {choices}")
     parser.add_argument("--size", type=float, default=1, help="a factor on the slots, episodes, turns and thinking")

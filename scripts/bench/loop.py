@@ -1,6 +1,11 @@
 """Long-tailed episodes through the real scheduler and pool, on real local sandboxes with production's latencies.
 
 The learner is a sleep. Each episode's length comes from its seed, so every case draws the same lengths.
+
+There are 128 slots and 4 s of thinking. Lengths are log-normal (median 5 turns, at most 32). A step is 8 groups of 4,
+and the learner takes 6 s. There are 28 steps at `async_steps = 12`, so no group can reach the default bound on
+staleness. The rate is taken from step 5 to step 22, without the ramp and the drain. Those steps' episodes are not quite
+of the run's mean length, so it can pass the pool's bound.
 """
 
 import argparse
@@ -113,7 +118,7 @@ def summary(steps: list[Step], config: Config, latencies: Latencies, learner_sec
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--slots", type=int, default=128)
     parser.add_argument("--think", type=float, default=4, help="seconds that a reply takes")
     parser.add_argument("--groups", type=int, default=8, help="in a step")

@@ -2,6 +2,8 @@
 a difference that was planted. Each episode's sandbox is really destroyed before its last turn.
 
 It needs bubblewrap, git, gcc, g++ and make, and pytest in the Python that runs it.
+
+Two of the masks were written for episodes of this list, so expect fewer matches on others.
 """
 
 import argparse
@@ -116,7 +118,7 @@ async def measure(limit: int | None) -> dict[str, object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--limit", type=int, help="play only the first of each list")
     print(json.dumps(asyncio.run(measure(parser.parse_args().limit)), indent=1))
 

@@ -2,6 +2,10 @@
 
 It trains the quick start on `builtin:shell-mixed`, and counts in the journal every training episode that had ended by
 the step that was evaluated, whether it was trained or not.
+
+Of those 96 tasks, a third are too easy for the model and a third are out of its reach. It evaluates every second step.
+The way `told` draws only tasks like the middle third, which shows the most that a sampler could save. The way
+`no-pilots` shows what the pilots add.
 """
 
 import argparse
@@ -67,7 +71,7 @@ def train(folder: Path, settings: list[str], target: float) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", type=float, default=0.7)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument(

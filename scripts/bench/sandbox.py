@@ -2,6 +2,9 @@
 
 Episodes of few and of many commands are played by the scripted engine. Their difference gives the cost of a command
 with its digest. The rest is that of creating, setting up, grading and destroying.
+
+The baseline for `--against` is `bench_sandbox.py` in a checkout of commit 0296115, which kept only the shell's folder
+and exported variables between commands.
 """
 
 import argparse
@@ -58,7 +61,7 @@ def measure_other(script: str) -> Costs:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--episodes", type=int, default=256, help="of each length")
     parser.add_argument("--few", type=int, default=2, help="commands in a short episode")
     parser.add_argument("--many", type=int, default=10, help="commands in a long episode")

@@ -1,4 +1,12 @@
-"""Rollouts through `sandloop serve` against the same ones in process, and a small client's wait beside a large one."""
+"""Rollouts through `sandloop serve` against the same ones in process, and a small client's wait beside a large one.
+
+The pool has 1,024 slots. A scripted policy takes 2 to 6 turns, and an episode has about 3,000 tokens. The caller keeps
+3,072 episodes unfinished. After the first 1,024, the next 2,048 graded episodes are timed as they reach it. The small
+client asks for a tenth as many, and waits for all of them. The clients share the cores with the service.
+
+With real sandboxes the cores are the limit, so any cost of HTTP shows in the rate. With `--no-sandboxes` the replies'
+latency is, and the count is short, so a ratio above 1 is noise.
+"""
 
 import argparse
 import contextlib
@@ -150,7 +158,7 @@ def measure(config: Path, slots: int, waves: float, without_shares: bool) -> dic
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--slots", type=int, default=1024, help="episodes in flight")
     parser.add_argument("--waves", type=float, default=2, help="how many times that many episodes are counted")
     parser.add_argument("--think", type=float, default=20, help="seconds that a reply takes")

@@ -1,7 +1,20 @@
 """Times a training step of sandloop and of TRL, one after the other, in two cases. Needs the `bench` extra.
 
-Both get the same model, tasks, batch, loss, optimiser, reward, cores and variables. `quickstart` is that recipe.
-In `long`, replies are long, share nothing and all have an advantage. The method is in docs/performance.md.
+`quickstart` is that recipe: 4 x 8 replies of about 11 tokens, after prompts of about 140 that are mostly the same, with
+rewards from sandboxes. In `long` there are 2 x 4 replies of 128 tokens, after prompts of about 24. Each has an
+advantage and no prefix is shared, so both train on as many tokens.
+
+Both get the same model in float32, tasks, batch, loss, optimiser, reward and cores, with active sampling off. sandloop
+samples one step ahead, as its recipe does. Both get OMP_WAIT_POLICY=PASSIVE and THP_MEM_ALLOC_ENABLE=1, which sandloop
+sets for its actors. TRL is then tuned further: its allocator keeps freed memory, its threads spin, and it takes passes
+of 2 episodes without gradient checkpointing. That matters, since on a CPU it projects every position onto the
+vocabulary, and larger passes spend their time on page faults.
+
+The first step of each is left out. sandloop's quick start is timed over steps 2 to 20, since a group of equal rewards
+costs it nothing and so its steps vary. TRL computes every sample, and is timed over steps 2 and 3. It samples in the
+mode that `--survey` found to be the fastest for the case: continuous batching for `quickstart`, and plain generation
+for `long`. vLLM in the trainer's process was slower in both. TRL's vLLM server mode needs NCCL, and its
+AsyncGRPOTrainer needs CUDA and FlashAttention-3, so neither runs on a CPU.
 """
 
 import argparse
@@ -108,7 +121,7 @@ def run_case(case: str, arguments: argparse.Namespace, folder: Path) -> dict[str
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true", help="print the result on one line")
     parser.add_argument("--case", choices=CASES, help="run only this one")
     parser.add_argument("--seed", type=int, default=0)
