@@ -153,4 +153,6 @@ def _announce_training(plan: Plan, folder: RunFolder) -> None:
 
 def tasks_in_words(count: int, config: Config) -> str:
     environments = " and ".join(name or part.env.kind for name, part in config.parts().items())
+    if ":" in environments:
+        return f"{counted(count, 'task')} for {environments}"
     return counted(count, f"{environments} task")

@@ -44,6 +44,7 @@ def test_each_step_works_with_a_scripted_policy(joined, bubblewrap, base_tar, ti
     path = path_with(tmp_path / "bin", cases, ray='[ "$1" != start ] || exec sleep 600', curl=":")
     run = Run(tmp_path, program=["bash", "-c", script_of(PAGE)], env={"PATH": path}, run_dir=FIRST).finish()
 
+    assert "on 25 tasks for with_examples:WithExamples, with 16 held out" in run.stderr
     assert_it_resumed_after_the_kill(run)
     solutions = {"count": "wc -l", "lines": "wc -l", "words": "wc -w", "first": "head", "last": "tail"}
     episodes = run.episodes("step-*")
