@@ -95,7 +95,11 @@ class EngineRefusedError(RunError):
 
 
 class Engine(Protocol):
-    """Samples replies. It is constructed with an `EngineSpec`, in an actor that the driver owns."""
+    """Samples replies. It is constructed with an `EngineSpec`, in an actor that the driver owns.
+
+    For a class of your own, set `engine.kind = "package.module:Name"`. Its settings are in `spec.settings.options`.
+    Temperature is a trained request's only sampling setting, so a model's own generation defaults must be ignored.
+    """
 
     async def start(self) -> Vocabulary: ...
 

@@ -1,4 +1,7 @@
-"""The engine for machines without a GPU. The model runs on one thread of its own, which `Batcher` drives."""
+"""The engine for machines without a GPU. The model runs on one thread of its own, which `Batcher` drives.
+
+`scripts/gpu_check.py` drives it directly, so nothing that this module imports may need Ray.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""Chooses the kernels that a learner's model runs on, and puts them in place."""
+"""Chooses the kernels that a learner's model runs on, and puts them in place.
+
+`modeling/varlen.py` and `linear_kernels.py` pair each GPU kernel with plain torch of the same signature, so a CPU runs
+all the code but that one call.
+"""
 
 import importlib.util
 import logging

@@ -3,6 +3,8 @@
 `Trainer.step` cuts the batch into mini-batches, and `packing.py` turns each into packs. For each pack, `scorer.py`
 computes log-probabilities, `losses.py` makes a loss of them, and DeepSpeed adds its gradient. The optimiser steps once
 for each mini-batch.
+
+`scripts/gpu_check.py` drives the `Trainer` directly, so nothing that this module imports may need Ray.
 """
 
 import contextlib
@@ -108,6 +110,7 @@ class Trainer:
             replicas=settings.count // settings.sequence_parallel,
             length=settings.pack_length if self._scorer.packable else 0,
             pad_to_multiple=settings.sequence_parallel,
+            # Shared prefixes are off under sequence parallelism, whatever the setting says.
             share_prefixes=settings.share_prefixes and self._scorer.can_share_prefixes and sequence_group is None,
         )
 

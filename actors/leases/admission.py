@@ -2,6 +2,9 @@
 
 The first halves on overload and grows on success. The second is set to what the worker holds when the service says
 that it is full, and then rises ever faster, so that a full service gets a request every few seconds, not hundreds.
+
+Each worker starts with an even share of `sandbox.creates_in_flight`. `image_health.py` decides which failures are
+overload, and `gate.py` queues the creates, with those for episodes that lost a sandbox first.
 """
 
 from collections.abc import Callable

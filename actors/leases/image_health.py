@@ -3,6 +3,8 @@
 A service may give no reason why a sandbox never became ready. But if a create of another image was sent well after
 this one began to wait, and succeeded, then the service works. The image is then set apart: its creates take none of the
 others' slots, and its failures say nothing about the service.
+
+If it then fails more than `sandbox.create_retries` times, all the episodes that wait for it end as `create_failed`.
 """
 
 from collections.abc import Callable

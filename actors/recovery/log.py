@@ -4,7 +4,21 @@ To go on, the rollout is run again from its start. It gets the logged replies an
 the very same things, and its sandbox replays the commands and checks them. At any difference the log is refused.
 
 Entries leave the worker with the next reply. So a log ends with a reply, and a command of which the model has seen
-nothing is simply run again. Every part of a log from its start is a valid log too.
+nothing is simply run again. So is the grading, and that of a task's earlier steps. Every part of a log from its start
+is a valid log too.
+
+Commands are no longer logged once calls to the sandbox overlap, one is cancelled or fails, a digest is too slow or the
+outputs pass `MAX_CALL_BYTES`. None is logged if `env.recoveries` is 0. Such commands run again without pauses, and
+their files are not compared. The replies after them are kept only if every prompt comes out exactly as before, which is
+also how an OpenEnv session's observations are checked. The log ends altogether before an output or a reply that holds
+the value of one of the worker's secret variables.
+
+A refused or damaged log restarts the episode, which does not count against `env.restarts`. That is the usual end of a
+rollout that holds several conversations of several turns at once, since its requests come in another order. It also
+happens under `nono` and `aio` if an output showed a path of the old sandbox.
+
+The task's time, `env.episode_timeout`, `env.recoveries` and `env.restarts` go on from where they were. Neither the time
+without a worker nor the replay counts against them.
 """
 
 import time

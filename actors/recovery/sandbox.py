@@ -2,6 +2,10 @@
 
 Its history is replayed in a fresh sandbox. The episode goes on only if every command gives what it gave before, and
 the files come out the same. What lies outside the digest's folders, and what processes hold, is replayed unchecked.
+The call that was cut short is then made again, and the episode's tokens stay as they are.
+
+There is no replay after calls that overlapped, as they do in a code task's grading, or after a digest that could not be
+taken. Under `nono` and `aio` there is none during grading either, since a new sandbox has other paths.
 
 The new sandbox is asked for as soon as a death is suspected, but nothing runs in it while the old one may be alive. If
 the old one is known to be gone between calls, the replay does not wait for the next call. That call still decides what

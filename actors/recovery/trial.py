@@ -1,4 +1,10 @@
-"""Finds out whether an episode's last turn killed its sandbox, which must be no escape from a low reward."""
+"""Finds out whether an episode's last turn killed its sandbox, which must be no escape from a low reward.
+
+The episode's replies are played again in two to five fresh sandboxes. If one survives, the policy is not blamed. It is
+blamed once so many have died at that turn that the chance of it, at the run's recent rate of deaths, is under one in a
+million. One more sandbox must also survive harmless calls and a grader. If more than about 6% of turns lose their
+sandbox anyway, a replay cannot tell a lethal command from bad luck, and the policy is not blamed.
+"""
 
 from sandloop.actors.envs.loading import LoadedEnvironment
 from sandloop.actors.errors import EpisodeError, SandboxExpiredError, SandboxLostError

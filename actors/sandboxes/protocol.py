@@ -20,6 +20,7 @@ from sandloop.actors.sandboxes.settings import SandboxSettings
 TIMEOUT_EXIT_CODE = 124
 MAX_OUTPUT = 1 << 20
 MAX_DOWNLOAD = 64 << 20
+# A fixed hash seed and no bytecode files help a replay to give the same outputs and files.
 COMMAND_VARIABLES = {"TERM": "dumb", "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1"}
 
 # On a backend with private paths.

@@ -2,6 +2,9 @@
 
 Each turn takes two calls. `Conversation.prompt` appends the new messages' tokens to those so far, for the engine.
 `Conversation.record` then keeps that prompt and the sampled reply, with a loss mask that is true for the reply alone.
+
+Observations, the template's text and an end token that is added after a cut reply are all masked. If a history does not
+continue an earlier one, it starts a new segment, in which the earlier replies keep their sampled ids and are masked.
 """
 
 import hashlib

@@ -1,4 +1,8 @@
-"""How an env worker samples from the vLLM servers that a service's clients have registered."""
+"""How an env worker samples from the vLLM servers that a service's clients have registered.
+
+Such a server has no engine actor. Each episode comes with the server's address and version, and its worker calls the
+server itself.
+"""
 
 import asyncio
 import time

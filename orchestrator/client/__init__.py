@@ -1,1 +1,1 @@
-"""The client of `sandloop serve`."""
+"""The client of `sandloop serve`. Of other packages, it must import only aiohttp, NumPy and pydantic."""

@@ -1,4 +1,8 @@
-"""The run's engine actors. One that is lost is replaced by one with a new number."""
+"""The run's engine actors. One that is lost is replaced by one with a new number.
+
+An engine is lost if it makes no progress for `engine.timeout`, or if a check finds it dead, as when vLLM's core has
+died. Its requests move to the other engines, or wait if there are none.
+"""
 
 import asyncio
 import itertools

@@ -1,4 +1,8 @@
-"""The driver's exchange with each engine: which episodes have ended, for how the others use its cache."""
+"""The driver's exchange with each engine: which episodes have ended, for how the others use its cache.
+
+The episodes' tokens feed the `Balance`. Their pauses go on to the pool and its workers, which take them off their
+deadlines.
+"""
 
 import asyncio
 import contextlib

@@ -54,8 +54,9 @@ class LearnerGroup:
     def watch(self, silent_after: float, grace: float, abort: Abort) -> None:
         """From now on a rank that dies or falls silent fails every call, and triggers `abort`, even between steps.
 
-        A rank trains on a thread of its own, so it answers however long a step takes. Once the run is stopping,
-        it has half of `grace`.
+        A rank trains on a thread of its own, so it answers however long a step takes. It may be silent for
+        `silent_after`, and for five times as long while it starts. Once the run is stopping, it has at most half of
+        `grace`, which is `checkpoint.grace`, though that half counts as at least 5 s.
         """
         self._watching = asyncio.create_task(self._watch(silent_after, grace, abort), name="learners")
 

@@ -1,4 +1,10 @@
-"""`WorkerGroup`: the env workers of one pool. It starts them, listens to them, and replaces one that is lost."""
+"""`WorkerGroup`: the env workers of one pool. It starts them, listens to them, and replaces one that is lost.
+
+It holds one control exchange with each worker, twice a second. Events and the new parts of episodes' logs come up, so
+a worker's death loses the replies of its last half second. The live engines and the run's rate of sandbox deaths go
+down. A worker that dies or stays silent is killed and replaced, its sandboxes are swept by their tags, and its episodes
+go on from their logs. `culprits.py` decides where they do so.
+"""
 
 import asyncio
 import contextlib

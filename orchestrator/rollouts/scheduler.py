@@ -21,6 +21,9 @@ class Scheduler:
     """Knows where every training group is. `BatchFeed` owns it, and carries out what it decides.
 
     A group goes from `running` to `ready` to `in_training`, or else is dropped on the way with a `Fate` that says why.
+    One that lags by more than `grpo.max_staleness` is cancelled, and its task is queued again. That bound is loose by
+    default, because a tight one drops mostly long episodes. One whose rewards are all equal is replaced, but only up to
+    `grpo.max_resampling`, since few groups have any spread once a policy nears a perfect score.
     """
 
     def __init__(self, tasks: Sequence[Task], config: Config, sampler: TaskSampler, clock: Callable[[], float]) -> None:

@@ -1,4 +1,10 @@
-"""Tells a slow policy from slow machines: only machines make unrelated tasks time out all at once. Pure."""
+"""Tells a slow policy from slow machines: only machines make unrelated tasks time out all at once. Pure.
+
+During a *spike* of timeouts, the policy is not blamed for one. There is a spike if, within two minutes of an episode's
+end, at least three other tasks timed out, and timeouts ended a quarter of the other tasks' episodes or occurred in
+three quarters of them. That share must also be three times what it was in the hour before. An episode that went on
+after a timeout is then excluded too, unless it used up its time limit.
+"""
 
 from collections import deque
 from dataclasses import dataclass, replace

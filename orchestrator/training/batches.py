@@ -1,4 +1,7 @@
-"""Makes training batches: it starts the groups that the scheduler orders, and stores what becomes of each."""
+"""Makes training batches: it starts the groups that the scheduler orders, and stores what becomes of each.
+
+A group that a stop cuts short enters the journal only when it ends, in a later attempt.
+"""
 
 import asyncio
 from dataclasses import dataclass

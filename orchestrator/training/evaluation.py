@@ -1,4 +1,7 @@
-"""Runs the held-out tasks. The loop waits for it, so each episode is sampled by the weights it is filed under."""
+"""Runs the held-out tasks. The loop waits for it, so each episode is sampled by the weights it is filed under.
+
+Training groups go on being sampled meanwhile.
+"""
 
 import asyncio
 import logging

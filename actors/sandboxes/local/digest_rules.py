@@ -1,4 +1,9 @@
-"""Which files a digest covers, whether a supervisor takes it or a script."""
+"""Which files a digest covers, whether a supervisor takes it or a script.
+
+It covers every name, mode and link in the work, start and home folders, and the contents of what has changed since the
+set-up. Of `.git` it covers only `HEAD` and the refs. A digest that takes over 5 s is given up, and the episode can then
+no longer be replayed.
+"""
 
 IGNORED = ("__pycache__", ".cache", ".npm", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis")
 BY_NAME = (".log", "nohup.out", ".pid", ".tar", ".tgz", ".gz", ".zip", ".whl", ".jar", ".pyc")

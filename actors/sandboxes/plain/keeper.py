@@ -11,6 +11,7 @@ started for none of them, which makes a create cheap and lets all the sandboxes 
 it still costs most of a megabyte, so a keeper that has done its work becomes a waiting `sh`.
 
 The server, the keeper and each supervisor are the first process of a pid namespace, so all below one ends with it.
+If the server dies, its sandboxes therefore end, and their episodes are recovered.
 """
 
 from __future__ import annotations
