@@ -83,7 +83,9 @@ class EngineSettings(Settings):
     count: int = Field(1, ge=1, description="How many engines sample from the model.")
     tensor_parallel: int = Field(1, ge=1, description="GPUs of one node that each vLLM engine takes.")
     share_gpu: bool = Field(
-        False, description="Put each engine on a learner's GPU. `gpu_memory_utilization` then divides its memory."
+        False,
+        description="Put each engine on a learner's GPU, where it keeps `gpu_memory_utilization` of the memory for "
+        "the whole run.",
     )
     max_requests: int = Field(256, ge=1, description="Requests that one engine works on at a time.")
     cache_size: Size = Field(
@@ -92,8 +94,10 @@ class EngineSettings(Settings):
     cache_tokens: int | None = Field(
         None,
         ge=0,
-        description="Once one engine's episodes have more tokens than this, the youngest are paused. "
-        "Unset: what the engine says that its cache holds. 0 pauses none.",
+        description="Once one engine's episodes have more tokens than this, the youngest are paused. Unset: what the "
+        "engine says that its cache holds. 0 pauses none. `server` pauses none until you set this to the KV cache "
+        "size in the server's log, divided by `engine.count`. Episodes of `api`, or of a service's clients, are never "
+        "paused.",
     )
     gpu_memory_utilization: float | None = Field(
         None, gt=0, le=1, description="vLLM's share of its GPU's memory. Unset: 0.9, or 0.3 with `share_gpu`."
@@ -105,8 +109,9 @@ class EngineSettings(Settings):
     )
     weight_sync: Literal["auto", "nccl", "object_store"] = Field(
         "auto",
-        description="How whole weights reach the engines. `auto` is `nccl` for vLLM on GPUs of its own. "
-        "A LoRA adapter always goes through the object store.",
+        description="How whole weights reach the engines. `auto` is `nccl` for vLLM on GPUs of its own. A LoRA "
+        "adapter always goes through the object store. That store needs room for one copy on the first learner's "
+        "node, and on each engine's.",
     )
     max_drift: float | None = Field(
         None,

@@ -21,7 +21,9 @@ class LearnerSettings(Settings):
     )
     learning_rate: float = Field(1e-6, ge=0, description="AdamW's learning rate.")
     schedule: Literal["constant", "linear", "cosine"] = Field(
-        "constant", description="How the learning rate falls to 0 over `run.steps`, after the warm-up."
+        "constant",
+        description="How the learning rate falls to 0 over `run.steps`, after the warm-up. It changes once for each "
+        "batch, and raising `run.steps` stretches it.",
     )
     warmup_steps: int = Field(0, ge=0, description="Training steps over which the learning rate rises from 0.")
     weight_decay: float = Field(0, ge=0, description="AdamW's weight decay.")
@@ -30,7 +32,9 @@ class LearnerSettings(Settings):
         None,
         ge=0,
         le=3,
-        description="DeepSpeed's ZeRO stage. Unset: 3 on several GPUs, 2 on one, 0 on CPUs, or what `offload` needs.",
+        description="DeepSpeed's ZeRO stage. Unset: 3 on several GPUs, 2 on one, 0 on CPUs, or what `offload` needs. "
+        "Training in bfloat16 keeps float32 master weights, but only stages 2 and 3 also sum the gradients in "
+        "float32.",
     )
     offload: Literal["none", "optimizer", "parameters", "both"] = Field(
         "none",
@@ -38,14 +42,22 @@ class LearnerSettings(Settings):
         "other two need stage 3.",
     )
     per_node: list[Annotated[int, Field(ge=1)]] = Field(
-        [], description="How many learners each node gets, such as `[8, 8]`. Unset: they take as few nodes as they can."
+        [],
+        description="How many learners each node gets, such as `[8, 8]`. Make each number a multiple of "
+        "`sequence_parallel`. Unset: they take as few nodes as they can.",
     )
-    sequence_parallel: int = Field(1, ge=1, description="How many learners split each sequence between them.")
+    sequence_parallel: int = Field(
+        1,
+        ge=1,
+        description="How many learners split each sequence between them. It must divide the model's attention heads, "
+        "and Qwen3.5's linear key heads.",
+    )
     gradient_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
     pack_length: int = Field(
         2048,
         ge=1,
-        description="How many tokens are packed into one forward pass. A longer episode gets a pass to itself.",
+        description="How many tokens are packed into one forward pass. A longer episode gets a pass to itself. Choose "
+        "a large one for a mixture of experts, since ZeRO 3 gathers all of a layer's experts for each pass.",
     )
     share_prefixes: bool = Field(
         True, description="Compute a prefix that several episodes share only once, where that is exact and saves work."
@@ -56,17 +68,29 @@ class LearnerSettings(Settings):
         description="Logits are computed for this many tokens at a time, to save memory. Unset: 64 MB of logits, or 1 "
         "GB on a GPU.",
     )
-    liger: bool = Field(True, description="On GPUs, use Liger's norm and MLP kernels if it is installed.")
-    flash_linear_attention: bool = Field(
-        True, description="On GPUs, use flash-linear-attention for Qwen3.5's linear layers if it is installed."
+    liger: bool = Field(
+        True,
+        description="On GPUs, use Liger's norm and MLP kernels if it is installed. They apply to the models that can "
+        "be packed, except GLM MoE.",
     )
-    lora_rank: int = Field(0, ge=0, description="Train LoRA adapters of this rank; 0 trains the whole model.")
+    flash_linear_attention: bool = Field(
+        True,
+        description="On GPUs, use flash-linear-attention for Qwen3.5's linear layers if it is installed. Plain torch "
+        "is many times slower.",
+    )
+    lora_rank: int = Field(
+        0, ge=0, description="Train LoRA adapters of this rank; 0 trains the whole model. vLLM takes ranks up to 512."
+    )
     lora_alpha: float | None = Field(
         None,
         gt=0,
         description="LoRA's alpha. An adapter is scaled by alpha divided by the rank. Unset: twice the rank.",
     )
-    lora_modules: list[str] = Field([], description="Names of the layers that get adapters. Unset: every linear one.")
+    lora_modules: list[str] = Field(
+        [],
+        description="Names of the layers that get adapters. vLLM cannot adapt DeepSeek's `kv_b_proj`. Unset: every "
+        "linear layer but the output head, routers and routed experts.",
+    )
 
     @property
     def lowest_stage(self) -> int:
@@ -99,7 +123,11 @@ class LossSettings(Settings):
     loss: Literal["dapo", "cispo", "dppo"] = Field("dapo", description="The policy loss.")
     clip_lower: float = Field(0.2, ge=0, lt=1, description="`dapo` clips the ratio below at 1 minus this.")
     clip_higher: float = Field(0.272, ge=0, description="`dapo` and `cispo` clip the ratio above at 1 plus this.")
-    dppo_divergence: Literal["tv", "kl"] = Field("tv", description="How `dppo` measures a token's change.")
+    dppo_divergence: Literal["tv", "kl"] = Field(
+        "tv",
+        description="How `dppo` measures a token's change: `tv` is the difference in its probability, and `kl` the "
+        "Bernoulli KL from the old policy to the new.",
+    )
     dppo_threshold: float = Field(
         0.1, gt=0, description="`dppo` stops pushing a token once its probability has changed by more than this."
     )
@@ -120,7 +148,13 @@ class LossSettings(Settings):
         "`k3` is exp(-d) - 1 + d, and `ratio` is the loss's ratio times d.",
     )
     epochs: int = Field(1, ge=1, description="How many passes are made over each batch.")
-    minibatches: int = Field(1, ge=1, description="How many optimiser steps each pass takes.")
+    minibatches: int = Field(
+        1,
+        ge=1,
+        description="How many optimiser steps each pass takes. The batch is split in order. Without a KL penalty, "
+        "episodes with no advantage still count in a mini-batch's average, and a mini-batch of only those takes no "
+        "step.",
+    )
     beta: float = Field(
         0,
         ge=0,

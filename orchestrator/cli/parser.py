@@ -4,6 +4,7 @@ from argparse import SUPPRESS, ArgumentParser
 from importlib.metadata import version
 from typing import Any, NoReturn
 
+from sandloop.orchestrator.cli.json_keys import JSON_KEYS
 from sandloop.orchestrator.cli.launch_flags import (
     LOAD_FLAGS,
     add_beaker_flags,
@@ -12,7 +13,10 @@ from sandloop.orchestrator.cli.launch_flags import (
     add_ray_flags,
 )
 
-_STATUS = "The exit status is 0 on success, 1 if the command ran and failed, and 2 for bad input."
+_STATUS = (
+    "Progress goes to stderr, and the result to stdout. The exit status is 0 on success, 1 if the command ran and "
+    "failed, 2 for bad input, 75 if Ray was lost, and 130 after Ctrl-C."
+)
 _SETTINGS = (
     "Any setting can follow as --section.key VALUE, such as --sandbox.backend nono. "
     "`sandloop train quickstart --dry-run` shows which there are."
@@ -20,6 +24,24 @@ _SETTINGS = (
 _CONFIG = "a TOML file of settings, or a built-in recipe: quickstart or quickstart-multiturn"
 _TASKS = "a task file, folder or archive, a Hub dataset, or a config that names the tasks"
 _FLAT_PRICE = "For a flat price, pass --sandbox.usd_per_hour with what one sandbox costs."
+_READS = "It reads any run, evaluation, load test or service, and exits with 0 even if that has failed."
+_COST = (
+    "A sandbox counts from its request to its end. GPUs, failed creates, and stray sandboxes that no episode held are "
+    "not counted. An agent CLI is one long command, so all its time counts as used. `sandloop janitor` records no "
+    "sweep, so a warning about leaks stays after you run it."
+)
+_FAILURES = (
+    "The counts cover every start of the run, and one episode can meet several kinds of failure. The fatal kinds are "
+    "run_failed (with a reason), run_interrupted (by a signal) and run_crashed (with no message). The other kinds are "
+    "the names of events, rollout_failed and client_server_failed in a service, the outcomes that are the model's "
+    "fault, and excluded_<outcome>, such as excluded_task_broken."
+)
+_REPORT = (
+    "The page loads nothing and does not update itself. It lists about 20,000 episodes and holds about 10 MB of "
+    "transcripts, so a larger run is sampled. A comparison counts the episodes that each run spent to reach the "
+    "target, which is the highest held-out reward that all of them reached. Dropped groups count as spent, but "
+    "evaluations and cancelled episodes do not, and a branch counts from 0."
+)
 
 
 class _Parser(ArgumentParser):
@@ -46,8 +68,12 @@ class _Commands:
     def add(self, name: str, function: str | None, summary: str, more: str = _SETTINGS) -> ArgumentParser:
         """`function` runs the command, and is written `module:name` within `cli/commands`."""
         parser = self._choices.add_parser(name, help=summary, description=summary, epilog=f"{more} {_STATUS}")
+        output = parser.add_argument_group("output for scripts")
+        json_help = "print the result as one JSON object"
+        if function in JSON_KEYS:
+            json_help += f". {JSON_KEYS[function]}"
         # With a default, that of `launch ray` would undo a --json before `ray`.
-        parser.add_argument("--json", action="store_true", default=SUPPRESS, help="print the result as one JSON object")
+        output.add_argument("--json", action="store_true", default=SUPPRESS, help=json_help)
         parser.set_defaults(function=function)
         return parser
 
@@ -167,13 +193,22 @@ def _add_service_tools(commands: _Commands) -> None:
 
 def _add_readers(commands: _Commands) -> None:
     cost = commands.add(
-        "cost", "reports:cost", "Show what a run's sandboxes cost, and how much of it was idle or leaked.", _FLAT_PRICE
+        "cost",
+        "reports:cost",
+        "Show what a run's sandboxes cost, and how much of it was idle or leaked.",
+        f"{_READS} {_COST} {_FLAT_PRICE}",
     )
     failures = commands.add(
-        "failures", "reports:failures", "Count what went wrong in runs, by kind, task, image and host.", ""
+        "failures",
+        "reports:failures",
+        "Count what went wrong in runs, by kind, task, image and host.",
+        f"{_READS} {_FAILURES}",
     )
     report = commands.add(
-        "report", "reports:report", "Write one HTML page about a run, or one that compares several.", _FLAT_PRICE
+        "report",
+        "reports:report",
+        "Write one HTML page about a run, or one that compares several.",
+        f"{_READS} {_REPORT} {_FLAT_PRICE}",
     )
     failures.add_argument("runs", nargs="+", metavar="RUN", help="run folders, which are shown side by side")
     cost.add_argument("run", metavar="RUN", help="a run folder; the run may be going on or have crashed")
@@ -182,7 +217,7 @@ def _add_readers(commands: _Commands) -> None:
         parser.add_argument(
             "--pricing",
             choices=("on-demand", "spot"),
-            help="use these list prices in place of the price that the run recorded",
+            help="use these list prices in place of the price that the run recorded; spot is 30%% of GKE Autopilot's",
         )
     cost.add_argument(
         "--cluster-usd-per-hour", metavar="USD", help="what all the sandboxes' nodes together cost an hour"

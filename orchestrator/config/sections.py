@@ -31,8 +31,9 @@ class PoolSettings(Settings):
     worker_timeout: Duration = Field(120, description="A worker that is silent for this long is killed and replaced.")
     hang_after: Duration = Field(
         60,
-        description="An episode counts as hung only after it has made no progress for this long, and for several "
-        "times as long as the slowest episode took.",
+        description="An episode counts as hung only after it has made no progress for this long, and for five times "
+        "as long as the slowest episode took (ten times early in a run). With `env.replay = false`, only the "
+        "episode's age counts.",
     )
 
     @property
@@ -48,7 +49,11 @@ def pool_label(name: str) -> str:
 class CheckpointSettings(Settings):
     """When checkpoints are saved, and how a run goes back to one."""
 
-    enabled: bool = Field(True, description="Save checkpoints: on schedule, at the end, and when the run is stopped.")
+    enabled: bool = Field(
+        True,
+        description="Save checkpoints: on schedule, at the end, and when the run is stopped. A run without them "
+        "cannot resume.",
+    )
     every: int = Field(50, ge=0, description="Training steps between checkpoints. With 0, only `interval` applies.")
     interval: Duration = Field(
         1800,
@@ -74,22 +79,31 @@ class RunSettings(Settings):
     steps: int = Field(100, ge=1, description="How many training steps to take.")
     seed: int = Field(0, ge=0, description="Seeds the order of tasks and the sampling.")
     accept_changes: bool = Field(
-        False, description="Resume even though settings or tasks have changed. Each change is recorded at its step."
+        False,
+        description="Resume even though settings or tasks have changed. Later resumes must give the new settings too, "
+        "but not this one. The optimiser's state and the KL's reference model are kept, and a new warm-up or schedule "
+        "counts from step 1.",
     )
     init_from: str | None = Field(
         None,
-        description="A checkpoint to start a new run from, with its optimiser and reference model. A run folder "
-        "stands for its last checkpoint.",
+        description="A checkpoint, or a run folder's last one, from which a new run takes the weights, optimiser and "
+        "reference model. The model and its LoRA settings must match. The source may still be running, and may be "
+        "deleted once the new run has started. `sandloop eval` ignores this.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` uses GPUs if the cluster has any.")
     export_every: int = Field(0, ge=0, description="Steps between model exports. The last step is always exported.")
-    wait_for_nodes: Delay = Field(30, description="How long a cluster may take to answer, or to grow large enough.")
+    wait_for_nodes: Delay = Field(
+        30,
+        description="How long a cluster may take to answer, to grow large enough, or to return after Ray was lost. A "
+        "frozen Ray gets two minutes.",
+    )
     phase_timeout: Duration = Field(
         2 * 3600, description="The run stops if its start, a step, an export or a checkpoint takes longer than this."
     )
     max_episodes_size: Size | None = Field(
         None,
-        description="The oldest files of `episodes/` are removed to keep it within this size. Unset: all are kept.",
+        description="The oldest files of `episodes/`, but never the last step's, are removed to keep it within this "
+        "size. Metrics and events stay, so reports still cover the whole run. Unset: all are kept.",
     )
 
     @field_validator("name")
@@ -116,7 +130,10 @@ class GrpoSettings(LossSettings):
     )
     samples_per_prompt: int = Field(8, ge=2, description="How many episodes a group has.")
     async_steps: int = Field(
-        1, ge=0, description="How many steps ahead of training the sampling may run. 0 is on-policy."
+        1,
+        ge=0,
+        description="How many steps ahead of training the sampling may run. 0 is on-policy. Without active sampling, "
+        "a resumed run then ends with the same model as one that never stopped.",
     )
     max_staleness: int | None = Field(
         None,
@@ -133,18 +150,26 @@ class GrpoSettings(LossSettings):
         1, ge=0, le=1, description="How much of a turn's reward also counts for the turn before it. With 0, none does."
     )
     algorithm: str = Field("grpo", description="What turns rewards into advantages: `grpo`, or `package.module:Name`.")
-    algorithm_options: dict[str, Any] = Field({}, description="Keyword arguments for an algorithm of your own.")
+    algorithm_options: dict[str, Any] = Field(
+        {},
+        description="Keyword arguments for an algorithm of your own. One whose name marks it as a secret is not "
+        "saved, so a resume does not notice if it changes.",
+    )
     sampler: str = Field(
         "auto",
         description="What draws the tasks: `pass_rate`, `shuffled`, or `package.module:Name`. `auto` is `pass_rate` "
         "with active sampling, and `shuffled` without.",
     )
-    sampler_options: dict[str, Any] = Field({}, description="Keyword arguments for a sampler of your own.")
+    sampler_options: dict[str, Any] = Field(
+        {}, description="Keyword arguments for a sampler of your own. Secrets are treated as in `algorithm_options`."
+    )
     pilot: int | None = Field(
         None,
         ge=0,
-        description="The `pass_rate` sampler may run this many of a group's episodes first, to see whether the rest "
-        "are worth running. 0 turns that off. Unset: the square root of the group's size.",
+        description="The `pass_rate` sampler may run this many of a group's episodes first, and end the group there "
+        "if their rewards are equal. It stops doing so once an environment gives a third reward value or rewards "
+        "single turns, and never does with an algorithm of your own. 0 turns it off. Unset: the square root of the "
+        "group's size.",
     )
     active_sampling: bool = Field(
         True, description="Replace groups whose rewards are all equal, since they teach nothing."
@@ -224,8 +249,8 @@ class EvalSettings(Settings):
         0.05,
         ge=0,
         lt=1,
-        description="The share of `tasks.path` that is held out and never trained on. The number of tasks is rounded "
-        "down.",
+        description="The share of `tasks.path` that is held out and never trained on. The tasks are chosen by id, and "
+        "their number is rounded down.",
     )
     max_tasks: int = Field(128, ge=1, description="The most tasks that this share may have.")
     every: int = Field(
@@ -240,18 +265,28 @@ class EvalSettings(Settings):
     )
     episode_timeout: Duration | None = Field(
         None,
-        description="An episode that takes longer is left out of the score. Unset: only episodes that hang are left "
-        "out.",
+        description="An episode that takes longer is left out of the score. Unset: it is left out once it has stood "
+        "still for twice its longest timeout, so that a model's endless loop still earns its low reward. By default "
+        "that is 20 minutes, but 4 in an environment of your own, 2 hours for an agent CLI, and at least an hour when "
+        "many episodes stall at once.",
     )
     max_excluded: float = Field(
-        0.25, ge=0, le=1, description="An evaluation that loses more than this share of its episodes has no score."
+        0.25,
+        ge=0,
+        le=1,
+        description="An evaluation that loses more than this share of its episodes, or of one environment's, has no "
+        "score. `sandloop eval` then exits with 1, but training goes on without `eval/scores` for that step.",
     )
     resume: bool | None = Field(
         None,
         description="For `sandloop eval`: continue an unfinished evaluation of the same model, tasks and settings. "
         "Unset: yes, but not with the `server` or `api` engine, whose weights cannot be compared.",
     )
-    held_out_only: bool = Field(False, description="For `sandloop eval`: take only the held-out share of `tasks.path`.")
+    held_out_only: bool = Field(
+        False,
+        description="For `sandloop eval` without `eval.path`: take only the held-out share of `tasks.path`, and not "
+        "all of it.",
+    )
 
 
 class ServeSettings(Settings):
@@ -290,7 +325,12 @@ class ServeSettings(Settings):
 class WandbSettings(Settings):
     """Whether and where metrics go to wandb."""
 
-    enabled: bool = Field(False, description="Send metrics to wandb. Its own variables, such as `WANDB_MODE`, apply.")
+    enabled: bool = Field(
+        False,
+        description="Send metrics to wandb. Its own variables, such as `WANDB_MODE`, apply. A slow wandb never holds "
+        "up training, but misses steps once it is 1,000 behind. A resume continues the same wandb run, where repeated "
+        "steps show twice.",
+    )
     project: str | None = Field(None, description="The wandb project. Unset: `WANDB_PROJECT`, or else `sandloop`.")
     entity: str | None = Field(None, description="The team or user that owns the project.")
     exit_timeout: Delay = Field(30, description="How long the end of a run waits for wandb.")
