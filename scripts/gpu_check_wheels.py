@@ -1,6 +1,8 @@
 """Fetches the wheels that scripts/gpu_check.py needs on a Linux machine with PyTorch and no network.
 
-Run it where pip works. It follows pip's own configuration.
+Run it where pip works. It follows pip's own configuration. It fills numbered subfolders, in case you can upload only so
+much at once. Python 3.12 gets three, of about 39, 49 and 28 MiB, and the last two are only for tilelang. The checkout
+adds 6 MiB.
 """
 
 import argparse
@@ -18,7 +20,11 @@ def main() -> int:
     parser.add_argument("--processor", default="x86_64", choices=["x86_64", "aarch64"], help="that machine's")
     parser.add_argument("--have", type=Path, metavar="FILE", help="its `pip freeze`; what that satisfies is left out")
     parser.add_argument("--load-mib", type=float, default=56, help="the most in each numbered subfolder")
-    parser.add_argument("--no-tilelang", action="store_true", help="only Hopper with triton below 3.7.1 needs it")
+    parser.add_argument(
+        "--no-tilelang",
+        action="store_true",
+        help="leave out tilelang, which (with nvcc) only an H100 or H200 with triton from 3.4 to 3.7.0 needs",
+    )
     arguments = parser.parse_args()
     groups = [staging.requirements()] if arguments.no_tilelang else [staging.requirements(), staging.TILELANG]
     try:

@@ -99,6 +99,15 @@ class Engine(Protocol):
 
     For a class of your own, set `engine.kind = "package.module:Name"`. Its settings are in `spec.settings.options`.
     Temperature is a trained request's only sampling setting, so a model's own generation defaults must be ignored.
+
+    Besides the five methods below, it may have these three:
+
+    - `async load_adapter(buckets, version)` takes `LAYER.lora_A.weight` and `LAYER.lora_B.weight` for each layer. B
+      includes LoRA's scale, and `spec.adapter` gives the rank. Without this method the engine gets merged weights.
+    - `async weight_digests(shapes)` returns each named tensor's checksum, as `actors/modeling/digests.py` computes it.
+      Without it, only log-probabilities are checked after a sync.
+    - `prefix_cache_size()` returns a `CacheSize`, so that episodes are paused while the cache is full. To get a hit
+      rate, also fill in `Completion.cached_tokens`.
     """
 
     async def start(self) -> Vocabulary: ...

@@ -1,4 +1,9 @@
-"""LoRA inside vLLM's worker. Only an engine that serves an adapter imports this, and its worker before any model."""
+"""LoRA inside vLLM's worker. Only an engine that serves an adapter imports this, and its worker before any model.
+
+On a CPU, an adapter moves Qwen3's log-probabilities in vLLM by 1.00 times the learner's change, and those of mixtures
+of experts by 0.93 to 1.16 times. tests/orchestrator/cluster/test_exact_weights.py measures that. vLLM's Triton kernels
+for LoRA and its CUDA graphs are untested.
+"""
 
 from typing import Any
 

@@ -2,6 +2,9 @@
 
 vLLM fuses tensors, splits them among GPUs, and packs some for its kernels. Where each part of a tensor goes is learnt
 by watching vLLM's own loader copy it, so nothing here knows a model's architecture.
+
+It cannot read back tensors that vLLM transforms or derives, such as Mamba's `A`, weights that `engine.options` quantise
+or keep in lower precision, or experts under a `moe_backend` other than `triton`.
 """
 
 import contextlib

@@ -2,6 +2,8 @@
 
 Each rank writes and reads only the pieces that it holds, so nothing is gathered, and the ranks that read need not be
 cut like those that wrote.
+
+To save from a GPU, each rank needs enough CPU memory for its share.
 """
 
 import math

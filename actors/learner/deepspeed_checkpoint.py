@@ -1,6 +1,8 @@
 """Reads the learners' part of a checkpoint of format 1, which is a DeepSpeed checkpoint in a folder for each rank.
 
 The files are mapped into memory, so a rank reads only the pieces that it needs, however the writers were cut.
+
+A learner that cannot see the run folder needs room in its `TMPDIR` for the whole of such a checkpoint.
 """
 
 from collections import Counter

@@ -1,4 +1,8 @@
-"""LoRA through peft. Engines are sent the adapter itself, and an export holds it beside the merged weights."""
+"""LoRA through peft. Engines are sent the adapter itself, and an export holds it beside the merged weights.
+
+An engine gets merged weights only in float32 on a GPU, where they lose nothing, or if it has no `load_adapter`.
+A new run on an export starts from its merged weights.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping

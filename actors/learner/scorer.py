@@ -1,4 +1,8 @@
-"""A language model as the learner uses it: a pack in, the log-probabilities of its trained tokens out."""
+"""A language model as the learner uses it: a pack in, the log-probabilities of its trained tokens out.
+
+In a mixture of experts, the routers get no load-balancing loss, and GLM's routing bias stays fixed. In bfloat16, the
+learner may break a near tie between experts differently from the engine.
+"""
 
 from typing import Any
 

@@ -2,6 +2,8 @@
 
 Ray's client ends its process at the first use of a dead raylet's object store, and blocks for ever on a frozen one's,
 even with the GIL held. So no code in the driver can be relied on to recover. This module must not import Ray.
+
+So signals go to the command, but a profiler must be attached to its child.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""Takes the learners' weights to engines, and checks that both then hold the same tensors and agree on tokens."""
+"""Takes the learners' weights to engines, and checks that both then hold the same tensors and agree on tokens.
+
+The checksums show a single stale element. The tokens show a model that the two sides compute differently from the same
+weights. An engine that does not take the weights within `engine.timeout` is replaced, as are all engines in a broken
+broadcast. If the learners stay stuck, the run goes back to its checkpoint.
+"""
 
 import asyncio
 import logging

@@ -1,4 +1,7 @@
-"""`sandloop cost`: sandbox-hours and dollars from the journal."""
+"""`sandloop cost`: sandbox-hours and dollars from the journal.
+
+A sandbox that its backend reported dead counts until midway between its last answer and that report.
+"""
 
 import shlex
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""`sandloop failures`: what went wrong in a run, how often, whose fault it was, and where."""
+"""`sandloop failures`: what went wrong in a run, how often, whose fault it was, and where.
+
+`sandbox_died` leaves out deaths after an episode's last call, and those in replays that test whether a command kills
+sandboxes. A host is a Docker engine, or what the backend's `host_of(sandbox_id)` returns, or else the worker's node.
+"""
 
 import math
 from collections import Counter, defaultdict

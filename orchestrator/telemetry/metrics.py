@@ -1,4 +1,9 @@
-"""One row of metrics for each step, under grpo_fast's names, so that existing dashboards work."""
+"""One row of metrics for each step, under grpo_fast's names, so that existing dashboards work.
+
+Step 0 is the first evaluation. `env/<env>/recovered` also counts episodes that went on after `sandbox.lifetime`, and
+agents that went on after stopping short. `learner/optimizer_s` is the part of `time/training` that went to clipping and
+applying the gradient.
+"""
 
 import statistics
 import time

@@ -14,6 +14,7 @@ from tests.support.runs import Run
 @pytest.mark.slow
 def test_the_manuals_algorithm_and_sampler_train_and_resume(joined, tmp_path, scripted):
     examples = re.findall(r"```python\n(# (\S+)\n.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
+    examples.append(((ROOT / "docs/examples/own-environment/unsolved.py").read_text(), "unsolved.py"))
     for text, name in examples:
         assert len(text.splitlines()) < 30
         (tmp_path / name).write_text(text)

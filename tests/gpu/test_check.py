@@ -218,6 +218,7 @@ def test_the_manuals_commands_run_and_its_short_ones_cover_every_part(checkout):
     assert checkout.parts.keys() == {part.name for part in PARTS}
 
 
-def test_the_manual_lists_each_part_with_its_time_limit():
-    rows = re.findall(r"^\| `([\w/.-]+)` \| (\d+) s \|", MANUAL, re.MULTILINE)
+def test_the_help_lists_each_part_with_its_time_limit():
+    shown = subprocess.check_output([sys.executable, ROOT / "scripts/gpu_check.py", "--help"], text=True)
+    rows = re.findall(r"^  ([\w/.-]+) +(\d+) s$", shown, re.MULTILINE)
     assert [(name, int(limit)) for name, limit in rows] == [(part.name, part.time_limit) for part in PARTS]

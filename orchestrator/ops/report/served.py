@@ -1,4 +1,8 @@
-"""What each client of a service asked for and got, and how long it waited."""
+"""What each client of a service asked for and got, and how long it waited.
+
+The tasks' pass rates, by contrast, mix all clients. Transcripts are decoded with each client's own tokenizer, if that
+is on this machine.
+"""
 
 from array import array
 from collections import Counter, defaultdict
