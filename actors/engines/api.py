@@ -32,7 +32,16 @@ class ApiFailedError(EpisodeError):
 
 
 class ApiEngine:
-    """Asks the API until it replies, and decides whether a failure ends the episode or the run."""
+    """Asks the API until it replies, and decides whether a failure ends the episode or the run.
+
+    - After a 429, all requests wait, as the `Throttle` says.
+    - After a 408, 409, 5xx or a broken connection, a request is retried for `engine.timeout`. Its episode is then
+      excluded.
+    - A 401, 402, 403, 404 or spent quota stops the run. So does a model that refuses tools or the reply's length.
+    - If the context is too long, it asks for a shorter reply. If none fits, the episode has reached its token limit.
+    - A content filter or any other 400 excludes the episode.
+    - A sampling setting that the model refuses is dropped, with a warning.
+    """
 
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec

@@ -40,6 +40,9 @@ class AnswerFilter:
     """Takes a reply piece by piece, and passes on only what is no reasoning. Engines and the reader both use it.
 
     Reasoning opens at the start of a line, or right after other reasoning, until an action may have begun.
+
+    If reasoning quotes its closing mark, a block or a stop text after that can end the reply too early. Blocks are safe
+    when the mark follows a space, a quote or a bracket, but not when it starts a line.
     """
 
     def __init__(self, reasoning: Reasoning) -> None:

@@ -95,7 +95,10 @@ def _construct(settings: EnvSettings, gateway: Gateway) -> Rollout:
 
 
 class _FunctionEnvironment:
-    """A bare `async def rollout(task, sandbox, generate)`, as a `Rollout`."""
+    """A bare `async def rollout(task, sandbox, generate)`, as a `Rollout`.
+
+    It gets an empty sandbox, or none with `sandbox.backend = "none"`, and may take `env.episode_timeout`.
+    """
 
     lowest_reward = 0.0
     highest_reward = 1.0

@@ -63,7 +63,15 @@ class _Step:
 
 
 class OpenEnvEnvironment:
-    """Plays each episode in a session of its own on the server at `env.url`. The reward is the sum of the steps'."""
+    """Plays each episode in a session of its own on the server at `env.url`. The reward is the sum of the steps'.
+
+    The policy sees the action's schema, and the task's prompt before the first observation. A refused action is
+    explained to it, and costs a turn.
+
+    An exception on the server counts as a refused action, unless the server is at fault. To find out, an episode that
+    did not win is repeated in a new session. It is excluded if a step then goes differently, or if the server now
+    raises at a step that worked in another episode. This needs repeatable games.
+    """
 
     lowest_reward = -1.0
     highest_reward = 1.0

@@ -92,7 +92,12 @@ async def run_in_start_folder(task: Task, sandbox: EpisodeSandbox, command: str,
 
 @dataclass(frozen=True, slots=True)
 class Grade:
-    """What a rollout returns: the episode's reward, and how its turns ended."""
+    """What a rollout returns: the episode's reward, and how its turns ended.
+
+    `reward` is a number, or a mapping with the key `reward` and up to 32 named parts. A part is a finite number or a
+    bool, with a printable name of up to 64 characters. One that is None is skipped, and an invalid one is dropped with
+    a warning. The parts of `env.reward` are added to these, and win where names clash.
+    """
 
     reward: Reward
     outcome: Outcome = Outcome.SUBMITTED

@@ -21,8 +21,8 @@ class EnvSettings(Settings):
     kind: Annotated[str, AfterValidator(lambda name: check_name(name, ENVIRONMENTS))] = Field(
         "auto",
         description="The environment: `terminal`, `code`, `math`, `agent`, `openenv`, `reply` or "
-        "`package.module:Name`. `auto` chooses by whether `agent`, `command` or `url` is set, and "
-        "otherwise by the tasks' format.",
+        "`package.module:Name`. `auto` chooses by whether `agent`, `command` or `url` is set, and otherwise by the "
+        "tasks' format. Your module may be in the current folder on the machine where you start the run.",
     )
     system_prompt: str | None = Field(None, description="Replaces the task's system message, or the default one.")
     max_turns: int | None = Field(
@@ -44,13 +44,15 @@ class EnvSettings(Settings):
     action_format: Literal["auto", "tools", "fenced"] = Field(
         "auto",
         description="How the model gives commands. `auto` uses tool calls if sandloop can parse the model's, and "
-        "otherwise fenced code blocks.",
+        "otherwise fenced code blocks. It still runs a block in a reply without a call, if the block is the whole "
+        "answer or the system prompt shows one.",
     )
     on_malformed_call: Literal["tell", "end"] = Field(
         "tell", description="After a reply with no valid action: tell the model and go on, or end the episode."
     )
     grade_at_limit: bool = Field(
-        True, description="Grade an episode that did not submit. Otherwise it gets the lowest reward."
+        True,
+        description="Grade an episode that did not submit. Otherwise it gets the lowest reward, and no turn rewards.",
     )
     breaker_timeouts: int = Field(
         3,
@@ -86,7 +88,9 @@ class EnvSettings(Settings):
     )
     agent_path: str | None = Field(
         None,
-        description="The path of that agent's program on the workers' nodes. Unset: it is looked up on the `PATH`.",
+        description="The path of that agent's program on the workers' nodes. Unset: the image's own copy, or else the "
+        "one on the worker's `PATH`. A Python under `/usr` is not uploaded with it, so a remote image then needs the "
+        "same version.",
     )
     slim_agent: bool = Field(
         False, description="Give that agent a short prompt, only its shell tool, and no compaction."
@@ -100,10 +104,12 @@ class EnvSettings(Settings):
     step_rewards: Literal["sum", "by_turn"] = Field(
         "sum",
         description="For `openenv`: `sum` trains every turn on the sum of the steps' rewards, and `by_turn` gives "
-        "each step's reward to its own turn.",
+        "each step's reward to its own turn. A reward function then finds them in `replies`, and not in `reward`.",
     )
     reward: Annotated[str, AfterValidator(check_own_name)] | None = Field(
-        None, description="Your function that computes each episode's final reward, as `package.module:name`."
+        None,
+        description="Your function that computes each episode's final reward, as `package.module:name`. Each worker "
+        "imports it once, so a model or a cache in its module serves all calls.",
     )
     lowest_reward: float | None = Field(
         None,
@@ -112,8 +118,8 @@ class EnvSettings(Settings):
     )
     highest_reward: float | None = Field(
         None,
-        description="The upper bound of all rewards. An episode that gets it counts as a pass. Unset: the "
-        "environment's own.",
+        description="The upper bound of all rewards. An episode that gets it counts as a pass. If it is set, turn "
+        "rewards that would exceed it are scaled down. Unset: the environment's own.",
     )
     options: dict[str, Any] = Field({}, description="Settings for an environment of your own.")
 

@@ -39,6 +39,13 @@ class Terminal(OwnEnvironment):
     """The terminal environment, to extend. The task's set-up, its tests and the recovery stay as they are.
 
     Each episode gets an instance. On a task with steps, `task`, `messages` and `done` start anew at each step.
+
+    Methods marked with `sandloop.tool` are offered beside `bash`. A model that writes fenced blocks calls one by a
+    block with the tool's name and JSON arguments. The middle of a result over 10,000 characters is cut out. Commands in
+    `set_up` wait for the task's own set-up.
+
+    If the sandbox dies, what the tools did there is replayed without calling them again. If the worker dies, they are
+    called again.
     """
 
     _settings: EnvSettings
@@ -47,11 +54,21 @@ class Terminal(OwnEnvironment):
     _last_output: bytes
 
     async def reward(self, tests: float) -> Reward:
-        """Makes the episode's reward from that of the tests. The parts that they gave are kept."""
+        """Makes the episode's reward from that of the tests. The parts that they gave are kept.
+
+        If the tests run in a separate sandbox, the model's is gone by now. A `ToolError` here earns the lowest reward.
+        """
         return tests
 
     async def play(self, generate: Generate) -> Outcome | None:
-        """Takes turns until the model submits or meets a limit. The tests run once it returns."""
+        """Takes turns until the model submits or meets a limit. The tests run once it returns.
+
+        Your own `play` is called once for each step of a task, and `env.max_turns` does not limit it. The tests also
+        run if it raises `ToolError`, or runs out of tokens or time.
+
+        `sandloop play` hands it each command as the text of a reply, and then the command that submits. `sandloop
+        check` does the same with a task's solution, which your loop may not expect, so check tasks without it.
+        """
         settings = self._settings
         action_format = (TOOLS if _uses_tool_calls(settings, generate) else FENCED).with_tools(self._toolbox.schemas)
         role = action_format.observation_role
@@ -112,17 +129,23 @@ class Terminal(OwnEnvironment):
         return turn
 
     async def run(self, command: str) -> CommandResult:
-        """Runs a command of your own in the model's shell, with stderr merged into stdout. It is no turn."""
+        """Runs a command of your own in the model's shell, with stderr merged into stdout. It is no turn.
+
+        It counts towards the task's time limit and `env.breaker_timeouts`.
+        """
         result = await self._shell.run(command)
         self._shell.check_breaker()
         return result
 
     async def read(self, path: str) -> str:
-        """A text file, by its path from the shell's present folder. Raises `ToolError` if it cannot be read."""
+        """A text file, by its path from the shell's present folder. Raises `ToolError` if it cannot be read.
+
+        It is read as the agent's user, and may have up to 1 MB.
+        """
         return await self._shell.read(path)
 
     async def write(self, path: str, text: str) -> None:
-        """Likewise. It makes the folders, and keeps the permissions of a file that exists."""
+        """Writes a text file, under the rules of `read`. It makes the folders, and keeps a file's permissions."""
         await self._shell.write(path, text)
 
     async def _use_tool(self, call: ToolCall) -> Turn:

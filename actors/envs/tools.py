@@ -51,11 +51,19 @@ class OwnEnvironment:
 
 
 class Environment(OwnEnvironment):
-    """One instance for each episode. That ends at a reply without a call, or once a tool sets `done`."""
+    """One instance for each episode. That ends at a reply without a call, or once a tool sets `done`.
+
+    Mark its tools with `sandloop.tool`, and write a `reward` method. The model is told about wrong arguments. A model
+    without tool calls is told about the tools in its system prompt.
+
+    A tool or `set_up` may take `env.command_timeout`, and `reward` may take `env.grader_timeout`. Waits for the sandbox
+    do not count.
+    """
 
     needs_sandbox: ClassVar[bool] = True
 
     async def reward(self) -> Reward:
+        """Grades the episode. Returns a number, or a mapping with the key `reward` and named parts."""
         raise NotImplementedError
 
 

@@ -76,6 +76,10 @@ class Session:
     """Turns one agent's requests into calls of the policy, within the episode's limits.
 
     The agent environment makes one for each episode. Once the agent has ended, it reads here how the calls went.
+
+    Each sampled token is trained in one segment only. After a malformed call, the model is told and tries again, which
+    costs a turn. A request past the episode's limits is refused, and ten overflows of the context in a row end the
+    agent's work.
     """
 
     def __init__(self, generate: Generate, max_turns: int, tell_of_malformed_calls: bool = True) -> None:

@@ -6,6 +6,10 @@ same files. The policy then sees the history as it first was, so its tokens cont
 An agent that stopped short in a living sandbox is replayed and compared in the same way. But a policy can stop its
 own agent at will, and must not get a restart by it. So there a difference discards nothing: the agent gets the
 remaining replies in order, and the policy goes on from the outputs as they now are.
+
+A replay may differ in times, dates, untrained calls and random ids. It cannot match under `nono` or `aio` if the
+agent's prompt names its folder, since each sandbox there has other paths. Tracking the files costs one call to the
+sandbox for each turn, and one at the agent's start and end.
 """
 
 import asyncio

@@ -1,6 +1,18 @@
 """How each family of models writes a tool call. A template gets the form that reads back what it renders.
 
 A model can repeat one character for thousands of tokens, so no pattern here may backtrack.
+
+These families use each form:
+- `json`: Qwen2.5 and Qwen3.
+- `xml`: Qwen3-Coder, Qwen3.5 and later, and Nemotron 3.
+- `glm`: GLM-4.5 and later, and Laguna.
+- `harmony`: gpt-oss. Like `llama`, which is for Llama 3.1 and 3.2, it has one call in a reply.
+- `deepseek`: DeepSeek-V3, V3.1 and R1, whose templates do not describe the tools. `dsml` is for V4.1.
+- Python calls: OLMo 3 Instruct, LFM2 and LFM2.5.
+
+Gemma 1 to 3, Llama 3.0, Mistral 7B, OLMo 3 Think, DeepSeek-R1-Distill, Phi, Qwen2, SmolLM2 and Command R have no form,
+and use fenced blocks. Replies are read as text, so a model that spells out one of its family's tags is taken to mean
+it.
 """
 
 import re

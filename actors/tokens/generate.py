@@ -36,7 +36,10 @@ class Reply:
         return self.text[: self.calls_at]
 
     def add_reward(self, reward: float) -> None:
-        """Rewards this turn alone, at any time before the rollout returns. It adds to the episode's reward."""
+        """Rewards this turn alone, at any time before the rollout returns. It adds to the episode's reward.
+
+        A reward for a reply with `train=False` excludes the episode. After a fault of the policy, none counts.
+        """
         self.rewards.append(reward)
 
 
@@ -66,7 +69,19 @@ class Options(TypedDict, total=False):
 
 
 class Generate(Protocol):
-    """An environment's way to the policy. It samples with the run's settings, and keeps the tokens of every call."""
+    """An environment's way to the policy. It samples with the run's settings, and keeps the tokens of every call.
+
+    Any call takes `tools`, `max_tokens`, `stop`, `stop_after` and `stop_after_block`. The reply ends at the first text
+    of `stop`, once all texts of `stop_after` have appeared, or after its first fenced block. None of these applies
+    inside reasoning. To end a reply with its reasoning, put the closing tag, such as `</think>`, in `stop`.
+
+    With `train=False`, the reply is not trained on. Only such a call may set `temperature`, `seed`, `top_p`, `top_k`,
+    `min_p`, `repetition_penalty`, `presence_penalty` or `frequency_penalty`, because the learner could not reproduce
+    them.
+
+    When an episode is run again after a crash or a resume, it gets the replies that it had. If it then asks for
+    something else, it starts over. So take randomness from the task, and measure time by a `CommandResult`'s `seconds`.
+    """
 
     @property
     def has_tools(self) -> bool:

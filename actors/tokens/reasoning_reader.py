@@ -33,7 +33,15 @@ class Split:
 
 @dataclass(frozen=True)
 class ReasoningReader:
-    """Reads one reply."""
+    """Reads one reply.
+
+    A call or a block inside reasoning is not run. Where a model misplaces its marks, these rules apply:
+    - If it ends its turn on one complete call without closing its reasoning, the call is run. Any other reply whose
+      only calls are in its reasoning, and that has no answer, is malformed.
+    - If it quotes the closing mark in a sentence and closes its reasoning later, the later mark counts.
+    - An action before a stray closing mark, or after a stray opening one, makes the reply malformed. Marks between
+      backticks are exempt, and so is an opening mark in a sentence before calls that end the turn.
+    """
 
     marks: Reasoning
     calls: CallForm

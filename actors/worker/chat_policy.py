@@ -46,6 +46,9 @@ class ChatPolicy:
     """The `Generate` of one episode with the `api` engine. Its segments have messages and tools, and empty arrays.
 
     Stop texts are applied here and never sent, since some models refuse them and others take only four.
+
+    So the rest of a reply after a stop text is still paid for. `rollout.max_tokens` goes by the API's counts, and new
+    text is estimated. Reasoning is stored, but never graded.
     """
 
     has_tools = True

@@ -29,6 +29,12 @@ class TrlRollouts:
     """Lets TRL train on the episodes of a `RolloutService` or a `Client`, which the caller owns.
 
     TRL passes only prompts to a `rollout_func`, so each prompt here is a task's id.
+
+    The dataset lists each task once, whatever its environment's weight. The engines get the trainer's weights and
+    temperature before each batch. An episode's reward includes its turns' rewards.
+
+    With PEFT or several processes, use the `server` engine and have TRL update that server. That combination has never
+    been run.
     """
 
     def __init__(self, service: _InProcess | Client, update_server: Callable[[Any], object] | None = None) -> None:

@@ -89,6 +89,12 @@ def _mini_swe_agent(slim: bool) -> Invocation:
 
 
 def _codex(slim: bool) -> Invocation:
+    """Codex does not read `~/.codex/config.toml` here, so other settings need `env.command`.
+
+    It does not know the run's limit on tokens, and summarises only near 272,000, so it ends when its context is full.
+    When slim, its tools are `exec_command` and `write_stdin`, and `apply_patch` is a shell command. Its native program
+    needs neither Node nor a matching libc in the image.
+    """
     settings: dict[str, object] = {
         "model_provider": "sandloop",
         "model_providers.sandloop.name": "sandloop",
@@ -129,6 +135,7 @@ def _codex(slim: bool) -> Invocation:
 
 
 PRESETS = {
+    # With the default `sandbox.memory` of 2 GB, garbage collection triples the CPU that opencode needs to start.
     "opencode": Preset("opencode", "npm install -g opencode-ai", _opencode, (".local/*/opencode", ".config/opencode")),
     "claude-code": Preset(
         "claude", "npm install -g @anthropic-ai/claude-code", _claude_code, (".claude", ".claude.json*")

@@ -26,7 +26,11 @@ _OFFERED = (
 
 
 class RewardFunction:
-    """Imports the user's function, and says which `arguments` it asks for."""
+    """Imports the user's function, and says which `arguments` it asks for.
+
+    Beyond 20,000 characters, the middle of `grader_output` is cut out. In `turns`, an agent CLI's whole work is one
+    item. The token counts are 0 in `sandloop play` and `sandloop check`, which have no model.
+    """
 
     def __init__(self, name: str) -> None:
         self._function = resolve("env.reward", name, {})

@@ -1,4 +1,7 @@
-"""An episode in Harbor's Agent Trajectory Interchange Format, with a trajectory for each segment."""
+"""An episode in Harbor's Agent Trajectory Interchange Format, with a trajectory for each segment.
+
+An API's replies have token counts in `metrics`, but token ids are not exported.
+"""
 
 import json
 from collections.abc import Iterator, Sequence

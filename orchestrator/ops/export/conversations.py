@@ -2,6 +2,9 @@
 
 A local model's reply is stored as it was sampled, with its reasoning and its calls in the text. Here they are set
 apart, as a chat API gives them, so that a student's template writes them in its own way.
+
+The family that reads the most replies is used. Text after a reply's first call is dropped. Feedback on a reply without
+a valid call becomes a user message, since many templates refuse a result without a call.
 """
 
 import json
