@@ -13,10 +13,11 @@ from tests.conftest import ROOT
 
 
 def examples(language):
-    """Those of docs/environments.md and docs/agents.md, by the file name in their first line."""
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("environments.md", "agents.md"))
-    blocks = re.findall(rf"```{language}\n(# (\S+)\n.*?)```", pages, re.DOTALL)
-    return {name: text for text, name in blocks}
+    """Those of docs/environments.md, by the file name in their first line, and those in the projects' `more/`."""
+    page = (ROOT / "docs/environments.md").read_text()
+    blocks = re.findall(rf"```{language}\n(# (\S+)\n.*?)```", page, re.DOTALL)
+    files = ROOT.glob("docs/examples/*/more/*.py") if language == "python" else ()
+    return {name: text for text, name in blocks} | {file.name: file.read_text() for file in files}
 
 
 def small_agent():
