@@ -1,4 +1,8 @@
-"""The agent's shell on a terminal task, with the limits on its commands."""
+"""The agent's shell on a terminal task, with the limits on its commands.
+
+Sampling, a slow service and recovery do not count towards a task's time limit, and the command that passes the limit
+still finishes.
+"""
 
 import base64
 import posixpath

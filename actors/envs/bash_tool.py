@@ -1,4 +1,10 @@
-"""The terminal's one tool: how the model asks for a command, how that is run, and what the model sees of it."""
+"""The terminal's one tool: how the model asks for a command, how that is run, and what the model sees of it.
+
+Between commands, these carry over: the folder and its stack, variables, functions, aliases, `$@`, `$?`, `$!`, `shopt`,
+`pipefail`, `set -afCETP`, the umask, the soft `ulimit -c`, `-n` and `-s`, and traps of common signals and of `EXIT`.
+These do not: `set -euxvn`, POSIX mode, `exec` redirections, traps of `ERR`, `DEBUG` and `RETURN`, a function named
+`exit`, and redefinitions of `echo`, `trap`, `unset`, `unalias` or `builtin`.
+"""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""Makes a sandbox ready for a terminal task, or for its next step. Each failure is a `TaskBrokenError`."""
+"""Makes a sandbox ready for a terminal task, or for its next step. Each failure is a `TaskBrokenError`.
+
+The ENTRYPOINT of a task's Dockerfile starts in the background, and breaks the task only if it fails while the set-up
+waits for it. A healthcheck must pass before the agent's first command. An image's CMD is never run.
+"""
 
 import asyncio
 import shlex

@@ -79,7 +79,7 @@ class EnvSettings(Settings):
     code_rewards: Literal["binary", "shaped"] = Field(
         "binary",
         description="For `code`: `binary` gives 1 or 0. `shaped` gives 1 for a pass, -0.5 for a failure or an "
-        "exception, and -1 for code that does not parse.",
+        "exception, and -1 for code that does not parse or times out.",
     )
     agent: Literal["opencode", "claude-code", "mini-swe-agent", "codex"] | None = Field(
         None,

@@ -2,6 +2,8 @@
 
 Both arrive in one stream, so the line around the marker has to tell. A missed submit costs the agent a turn, and a
 false one its episode.
+
+The marker is seen only within the first or last 512 kB of a command's output, since no more is kept.
 """
 
 import errno

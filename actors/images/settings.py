@@ -46,25 +46,32 @@ class ImageSettings(Settings):
 
     substitute: Annotated[dict[str, str], AfterValidator(_replacements)] = Field(
         {},
-        description="A table that replaces images, also in `FROM` lines. A key is an image's name or a pattern such "
-        "as `*`. Its value is another image, or a tar of a root file system.",
+        description="A table that replaces images, also in `sandbox.image`, `FROM` and `COPY --from`. A key is an "
+        "image's name or a pattern such as `*`. Its value is another image, or a tar of a root file system, which may "
+        "be compressed with gzip, bzip2 or xz and sets no variable but `PATH`.",
     )
     registry: Annotated[str, AfterValidator(_a_registry)] | None = Field(
         None,
-        description="The registry to which builds are pushed, as `host/path`. It uses https unless it starts with "
-        "`http://`.",
+        description="The registry to which builds are pushed, as `host/path`, under the name "
+        "`host/path/sandloop:KEY`. Every backend then pulls them from there by digest, and an image that is already "
+        "there is not rebuilt. It uses https unless it starts with `http://`.",
     )
     cache_dir: Annotated[str, AfterValidator(_folder)] = Field(
         "~/.cache/sandloop/images",
         description="The folder in which each node keeps its images, the builder's state and the logs of builds.",
     )
     disk: Size = Field(
-        DEFAULT_DISK, description="The most disk space for that folder, and for sandloop's images on a Docker host."
+        DEFAULT_DISK,
+        description="The most disk space for that folder, and for sandloop's images on a Docker host. Each layer "
+        "counts both packed and unpacked, and cached build steps take up to a third. An image that a sandbox is using "
+        "is never removed.",
     )
     parallel: int = Field(4, ge=1, description="How many builds a node runs at once. It runs as many pulls.")
     build_timeout: Duration | None = Field(
         None, description="The time limit of one build. Unset: the task's own, or else an hour."
     )
     host_network: bool = Field(
-        False, description="Let the steps of a Dockerfile reach this machine's ports, as for a proxy that runs on it."
+        False,
+        description="Let the steps of a Dockerfile reach this machine's ports and link-local addresses, as for a "
+        "proxy that runs on it.",
     )

@@ -1,4 +1,9 @@
-"""`ImageStore`: from a name, a tar or a build context to an image, by digest."""
+"""`ImageStore`: from a name, a tar or a build context to an image, by digest.
+
+A failed step, a build that passes its time limit and a name that the registry lacks are the task's fault. A registry
+that cannot be reached, a builder that fails and a full disk are not, and the task is drawn again. Tasks share a build
+if their contexts and substitutes are identical, and share layers if their Dockerfiles start alike.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,8 @@
-"""Gets a task's images onto every node of a pool, before its episodes ask for a slot."""
+"""Gets a task's images onto every node of a pool, before its episodes ask for a slot.
+
+So a build holds no place in the pool, and does not count towards `env.episode_timeout`. Training prepares images one
+batch ahead. A node that fails to get an image, or lags by ten minutes, holds up only its own episodes.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,8 @@
-"""Leaves out the tasks that cannot run on their backend, before any work starts."""
+"""Leaves out the tasks that cannot run on their backend, before any work starts.
+
+Tasks are held out before any is skipped, so a change of backend never moves a training task into the held-out set. To
+resume on a backend that skips other tasks takes `run.accept_changes`.
+"""
 
 import asyncio
 import logging

@@ -152,7 +152,7 @@ def _generate(held_out: bool, indirect: bool) -> list[Task]:
 
 
 def _mixed(held_out: bool) -> list[Task]:
-    """Two thirds of the training tasks teach a small model nothing. The held-out ones are those of `shell`."""
+    """For SmolLM2-135M, a third of the tasks are too easy and a third too hard. The held-out ones are `shell`'s."""
     if held_out:
         return _generate(held_out, indirect=False)
     words = _words(held_out)

@@ -1,4 +1,7 @@
-"""Chooses among tasks as they are read: by id, by a filter on their data, by a seeded sample, and by a limit."""
+"""Chooses among tasks as they are read: by id, by a filter on their data, by a seeded sample, and by a limit.
+
+The choice comes before any task is held out or skipped, and does not apply to the tasks of `eval.path`.
+"""
 
 import contextlib
 import difflib

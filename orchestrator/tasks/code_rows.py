@@ -1,4 +1,13 @@
-"""HumanEval, MBPP, their EvalPlus versions and DeepCoder rows, as tasks of the code environment."""
+"""HumanEval, MBPP, their EvalPlus versions and DeepCoder rows, as tasks of the code environment.
+
+HumanEval is graded by the row's `check`, and MBPP by its assertions. MBPP+ is graded by the script in `test`, and also
+by the assertions if that script is not EvalPlus's. An MBPP prompt shows the function's signature but no test. In these
+sets the answer gets the imports of the prompt or of `test_imports`.
+
+DeepCoder's tests call a function, or the method of `Solution` if that class exists, or else use stdin and stdout. Every
+case runs. The answer gets the original graders' imports, and `np` and `pd` if they are installed. Cases with a
+`testtype` are compared by LiveCodeBench's rules, and the others by TACO's.
+"""
 
 import ast
 import builtins

@@ -1,4 +1,7 @@
-"""The rows of a CSV or TSV file, as spreadsheets save them. Every value stays text, and an empty cell is absent."""
+"""The rows of a CSV or TSV file, as spreadsheets save them. Every value stays text, and an empty cell is absent.
+
+Commas, semicolons, tabs or `|` may separate the cells. Unnamed columns and a title above the header are ignored.
+"""
 
 import csv
 import io

@@ -1,4 +1,20 @@
-"""What a Harbor task adds to a task folder: `task.toml`, `environment/` and `steps/`."""
+"""What a Harbor task adds to a task folder: `task.toml`, `environment/` and `steps/`.
+
+A task's id is its folder's name, and `[metadata]` becomes `Task.data`. It starts in `environment.workdir`, else in the
+image's folder, else in `/app`. With an image and no Dockerfile, all of `environment/` is copied there. All set-up runs
+as the agent's user, who must be able to write there. A user that the task does not name is the image's under
+`bubblewrap` and `docker`, and otherwise the service's. Outside `bubblewrap`, any but root needs `setpriv` in the image.
+
+`storage_mb` is a limit under `bubblewrap` and a request to Kubernetes under `opensandbox`. A container with less free
+space ends as `create_failed`, so that a full machine never costs the model a reward.
+
+A separate verifier gets the artifacts and `/logs/artifacts` at the same paths, after the commands of
+`[[verifier.collect]]` have run. It uses the task's image and is sent `tests/`. An image of its own, from
+`verifier.environment.docker_image` or `tests/Dockerfile`, must hold `/tests/test.sh` instead.
+
+A step's `tests/` are laid over the task's. Its `workdir/` is copied to the start folder, and then a `setup.sh` in it
+and the step's healthcheck run. Its `min_reward` is a number, or a table of keys of `reward.json`.
+"""
 
 import json
 import posixpath

@@ -1,4 +1,8 @@
-"""Chooses a dataset's files, in a folder or on the Hugging Face Hub."""
+"""Chooses a dataset's files, in a folder or on the Hugging Face Hub.
+
+CSV and TSV files are read only if there are no JSON or Parquet rows. Archives are read only if there are no task
+folders, and no rows other than an `index`, `manifest` or `metadata` file.
+"""
 
 import re
 from collections.abc import Sequence

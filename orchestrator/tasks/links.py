@@ -1,4 +1,8 @@
-"""Which links among a task's files stay links, and where the others lead. Pure."""
+"""Which links among a task's files stay links, and where the others lead. Pure.
+
+Among the files that the agent starts with, a link stays a link unless it points elsewhere in the tasks. Other links
+within the tasks become copies, and any other link that leads out of the tasks is refused.
+"""
 
 import posixpath
 import re

@@ -1,4 +1,9 @@
-"""From `tasks.path` to tasks: recognises the source and the format."""
+"""From `tasks.path` to tasks: recognises the source and the format.
+
+A repeated id gets the suffix `#2`, `#3` and so on. Letter case does not matter in file endings, column names, roles,
+the keys of `task.toml` or a task folder's standard names. A packed task's id is its folder's name, or the archive's if
+it lies at the root.
+"""
 
 import logging
 import os

@@ -1,4 +1,9 @@
-"""Chooses the tasks of a training by their pass rates in an earlier evaluation."""
+"""Chooses the tasks of a training by their pass rates in an earlier evaluation.
+
+A pass rate is the share of a task's graded episodes that got the highest reward, and tasks are matched by id. Only
+training uses the range, so `eval` and `train` can share a config. Held-out tasks are all kept, so that runs with
+different ranges stay comparable. Another evaluation or range counts as a change of the run.
+"""
 
 import json
 import logging

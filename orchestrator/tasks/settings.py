@@ -16,7 +16,11 @@ _OF_A_RANGE = ("min_pass_rate", "max_pass_rate", "keep_unevaluated")
 class TaskSettings(Settings):
     """Where the tasks come from, which of them are used, and how large they may be."""
 
-    path: str = Field("", description="A task file, folder or archive, a Hub dataset's name, or `builtin:NAME`.")
+    path: str = Field(
+        "",
+        description="A task file, folder or archive, a Hub dataset's name, or `builtin:NAME`. Download a Hub dataset "
+        "first if it consists of plain task folders.",
+    )
     split: str = Field("train", description="Which files to read from a dataset that has several splits.")
     subset: str | None = Field(None, description="Which folder to read from a dataset that has several.")
     folders: str | None = Field(
@@ -31,13 +35,18 @@ class TaskSettings(Settings):
         "reported.",
     )
     ids: list[str] = Field([], description="Use only the tasks with these ids.")
-    ids_file: str | None = Field(None, description="A file with more ids to use, one on each line.")
+    ids_file: str | None = Field(None, description="A file with more ids to use. Each line has an id or a `#` comment.")
     filter: dict[str, Any] = Field(
         {},
-        description="Use only the tasks whose data has these values. Each is a value, a list of values, or a table "
-        "with `min`, `max` or `not`.",
+        description="Use only the tasks whose data meets every condition, which is a value, a list of values, or a "
+        "table with `min`, `max` or `not`. `a.b` is a key inside a column, letter case is ignored, and a list in the "
+        "data matches if any item does. A task that lacks the key is kept only by `not`.",
     )
-    sample: Annotated[int, Field(ge=1)] | None = Field(None, description="Use only this many tasks, drawn at random.")
+    sample: Annotated[int, Field(ge=1)] | None = Field(
+        None,
+        description="Use only this many tasks, drawn at random. The draw depends only on the ids and "
+        "`tasks.sample_seed`, and a larger sample contains the smaller one.",
+    )
     sample_seed: int = Field(0, description="The seed with which `tasks.sample` draws.")
     question_column: str | None = Field(
         None,
@@ -54,8 +63,9 @@ class TaskSettings(Settings):
     evaluation: str | None = Field(
         None,
         description="Train only on the tasks whose pass rate in this evaluation is from `min_pass_rate` to "
-        "`max_pass_rate`. Give its folder, or a file with the output of `sandloop eval --json`. The "
-        "held-out tasks stay the same.",
+        "`max_pass_rate`, and keep all held-out tasks. Give its folder, its `episodes/eval-<step>.parquet`, or a file "
+        "with the output of `sandloop eval --json`. One of several environments can set an empty value to keep all "
+        "its tasks.",
     )
     min_pass_rate: float | None = Field(None, ge=0, le=1, description="The lowest pass rate that is kept. Unset: 0.")
     max_pass_rate: float | None = Field(None, ge=0, le=1, description="The highest pass rate that is kept. Unset: 1.")
@@ -63,7 +73,11 @@ class TaskSettings(Settings):
         None, description="Also train on the tasks that this evaluation did not grade. Unset: false."
     )
     max_size: Size = Field(4 << 30, description="The most that one task file or archive may hold, unpacked.")
-    max_task_size: Size = Field(256 << 20, description="The most that one task's files, or one row, may hold.")
+    max_task_size: Size = Field(
+        256 << 20,
+        description="The most that one task's files, or one row, may hold. It also limits a whole file that is "
+        "compressed more than 500-fold.",
+    )
 
     @field_validator("limit", mode="wrap")
     @classmethod

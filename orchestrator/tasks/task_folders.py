@@ -1,4 +1,8 @@
-"""tmax and Harbor task folders, and the tmax rows that name them, as tasks of the terminal environment."""
+"""tmax and Harbor task folders, and the tmax rows that name them, as tasks of the terminal environment.
+
+Tests start where their agent did, with one exception that follows grpo_fast. If a task has no `task.toml`, uses the
+fixed paths, and has an `image.txt` or a tmax row, its tests start in the image's working folder, or in `/` without one.
+"""
 
 import posixpath
 import re

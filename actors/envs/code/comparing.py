@@ -1,4 +1,8 @@
-"""Whether a result or an output is the expected one, by a data set's rules. It runs inside the sandbox."""
+"""Whether a result or an output is the expected one, by a data set's rules. It runs inside the sandbox.
+
+LiveCodeBench compares output line by line, with numbers by their exact value, and takes a returned tuple for a list.
+TACO compares output word by word, and lets a decimal differ by 1e-5 of its value. It takes nested tuples for lists too.
+"""
 
 from __future__ import annotations
 

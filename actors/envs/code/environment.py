@@ -1,6 +1,10 @@
 """The code environment: one answer, graded by hidden tests.
 
 A task's files are `tests.json`, which `CodeTests` describes, and optionally `solution.py`.
+
+Tests can expect exceptions, pass functions and objects, and see changes to their arguments. Data is copied for each
+call, so a test cannot see the answer change an argument of an earlier call. If the tests import a package that the
+sandbox lacks, the task is broken. If the answer does, it fails.
 """
 
 import asyncio

@@ -2,6 +2,9 @@
 
 A sign proves nothing alone, since the agent can remove a program or print any message. It counts only once a sandbox
 that no agent has touched shows the same.
+
+Nothing counts as missing that the agent should provide: what the instruction or its files name, what the solution
+supplies, or what the agent is asked to install.
 """
 
 import re

@@ -2,6 +2,9 @@
 
 Many graders try to install what the image already has, and go on when that fails. So an error of the network counts
 only together with its effect.
+
+The error must end test.sh, leave a package missing, or come from a download in the tests themselves. It never counts
+for a task that is meant to be offline.
 """
 
 import re

@@ -2,6 +2,10 @@
 
 A separate verifier runs only after the agent's sandbox is gone. If episodes held one sandbox while they waited for
 another, a full service would never give any of them its second.
+
+So a step with a separate verifier is graded after the last step. If it misses its `min_reward`, the later steps have
+already run, but do not count. If a sandbox dies after a step's tests have run in it, the episode cannot be replayed and
+starts again.
 """
 
 from collections import defaultdict

@@ -1,6 +1,10 @@
 """Asks for one reply, and gives 1 if its final answer equals the reference.
 
 A task's files are `reference.txt`, and `solution.txt`, a reply that `sandloop check` expects to pass.
+
+An answer of up to four words is compared as text, in any letter case. The answer is found here and not by math-verify,
+which would accept "18 or 19" and "not 18" for 18. A reference that is empty, is a sentence or cannot be parsed makes
+its task broken.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Finds a reply's final answer. It never sees the reference, so it cannot pick the right one of several."""
+"""Finds a reply's final answer. It never sees the reference, so it cannot pick the right one of several.
+
+The last marked answer counts, so that the model may correct itself. Without a mark, the value in the last sentence
+counts, leaving aside a closing remark. Text inside `<think>` is ignored.
+"""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Runs math-verify in processes of its own, so that no answer can block, exhaust or reach into a worker."""
+"""Runs math-verify in processes of its own, so that no answer can block, exhaust or reach into a worker.
+
+An answer that passes the limit on CPU time or memory is wrong. If a process dies for another reason, the comparison is
+tried once more, and then the episode is excluded.
+"""
 
 import asyncio
 import json

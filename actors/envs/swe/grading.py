@@ -1,6 +1,12 @@
 """Sets up a SWE task's repository, and runs its tests for the terminal's grader.
 
 The tests run as any terminal task's do, hidden and guarded. The reward then comes from their log, on the worker.
+
+A row is broken if its patches do not fit the image. It is also broken if its own fix does not pass and the untouched
+repository shows a fault: the tests do not start, `PASS_TO_PASS` fails or `FAIL_TO_PASS` is skipped. If the fix merely
+fails `FAIL_TO_PASS`, only `sandloop check` notices, and a run gives every episode 0.
+
+Under unittest and SymPy's runner, the witness's second log does the job of the guard.
 """
 
 import re
