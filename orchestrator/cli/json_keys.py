@@ -11,9 +11,16 @@ JSON_KEYS = {
         "environments and run_dir."
     ),
     "tasks:check": (
-        "Its keys include tasks, sound, unproven, ok (those two together), broken, warnings and without_solution."
+        "Its keys include tasks, sound, unproven, ok (those two together), broken, warnings, without_solution and "
+        "skipped."
     ),
     "tasks:play": "Its keys include turns, reward, outcome, blame and grader.",
+    "images:build": (
+        "Its keys are tasks, images, ready, built, failed (each with tasks, blame and why), skipped, evicted and "
+        "seconds."
+    ),
+    "images:list_": "Its keys are cache_dir, images, failed, missing (tasks with no cached image), bytes and limit.",
+    "images:prune": "Its keys are removed, in_use, freed_bytes and bytes.",
     "sandboxes:doctor": "Its keys include ok, steps and fix.",
     "sandboxes:janitor": "Its keys include found, destroyed and failed.",
     "sandboxes:loadtest": (
