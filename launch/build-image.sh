@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds launch/Dockerfile, and prints the image's name. With --beaker it also uploads the image to BEAKER_WORKSPACE.
 # Usage: launch/build-image.sh [--beaker] [NAME] [--build-arg KEY=VALUE]...
+# BASE chooses the CUDA image, and EXTRAS sandloop's extras. With Podman, BASE must include the registry's host.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -2,6 +2,7 @@
 #
 #   kubectl apply -f launch/opensandbox-gc.yaml
 #
+# It deletes finished sandboxes after FINISHED_AFTER_MINUTES and all others after ANY_AFTER_MINUTES, whoever made them.
 # Keep ANY_AFTER_MINUTES at or above sandbox.lifetime, or it deletes the sandboxes of running episodes.
 apiVersion: v1
 kind: ServiceAccount

@@ -59,7 +59,12 @@ class BinaryFile(_Request):
 
 
 class BroughtTask(_Request):
-    """A task that the service has not loaded. It has either `files` or `row`."""
+    """A task that the service has not loaded. It has either `files` or `row`.
+
+    It can name an image or bring a Dockerfile, but cannot name code to import or a file on the service's machine.
+    All clients' builds share one queue, and a build stops if all its rollouts are cancelled. Reading the task may take
+    50 s and 2 GB of memory. A service without tasks expects terminal tasks, unless it sets `env.kind`.
+    """
 
     model_config = ConfigDict(json_schema_extra=_one_of(files="object", row="object"))
 
@@ -70,7 +75,9 @@ class BroughtTask(_Request):
         description="A task folder, by relative path: `instruction.md`, `tests/test.sh` and so on. "
         "A path that ends in a slash is an empty folder.",
     )
-    row: dict[str, Any] | None = Field(None, description="One row of a task file, in any format that sandloop reads.")
+    row: dict[str, Any] | None = Field(
+        None, description="One row of a task file, in any format that needs no other file."
+    )
     environment: _Name | None = Field(
         None, description="Which of the service's environments runs it, if it has several."
     )
@@ -96,7 +103,9 @@ class RolloutRequest(_Request):
 
     model_config = ConfigDict(json_schema_extra=_one_of(task_id="string", task="object") | {"examples": [_EXAMPLE]})
 
-    id: RolloutId = Field(description="Chosen by the caller. A repeated request with this id runs once.")
+    id: RolloutId = Field(
+        description="Chosen by the caller. A repeated request with this id runs once, and another body is refused."
+    )
     task_id: _Name | None = Field(None, description="One of `GET /v1/tasks`.")
     task: BroughtTask | None = None
     samples: int | None = Field(
@@ -118,11 +127,16 @@ class ResultsRequest(_Request):
     """Waits for the first of several rollouts to end."""
 
     ids: list[RolloutId] = Field(max_length=MAX_IDS)
-    wait: float = Field(0, ge=0, le=MAX_WAIT, description="Seconds to wait, if none has ended yet.")
+    wait: float = Field(
+        0, ge=0, le=MAX_WAIT, description="Seconds to wait, if none has ended yet. It is cut to half the lease."
+    )
 
 
 class Server(_Request):
-    """A client's own vLLM server. The client updates its weights."""
+    """A client's own vLLM server, which every node of the service must reach. The client updates its weights.
+
+    If it keeps failing for `engine.timeout`, the episode ends as `engine_lost`, with no reward.
+    """
 
     url: str = Field(pattern=r"^https?://[^\s?#@/]+(/[^\s?#]*)?$", max_length=1000)
     model: _Name = Field(description="Whose tokenizer and chat template it has. `serve.models` must allow it.")
@@ -133,7 +147,15 @@ class Server(_Request):
 
 
 class Registration(_Request):
-    """All that the service knows of a client. Sending it again renews the lease, and tells of new weights."""
+    """All that the service knows of a client. Sending it again renews the lease, and tells of new weights.
+
+    Tokens that arrive after the answer carry the new version, even in the middle of a reply. Episodes that start later
+    use nothing that the server cached under older weights. A lower version is refused, since it may be a delayed
+    request, so to go back to a checkpoint, delete the client first. Another server resets the version.
+
+    After a restart of the service, a client's rollouts wait until it registers again. They are cancelled if it returns
+    with an older version.
+    """
 
     server: Server | None = Field(None, description="Unset: the service's own engine samples.")
     version: int = Field(0, ge=0, lt=1 << 31, description="Of the weights that the server has now. Tokens carry it.")
@@ -191,7 +213,9 @@ class EpisodeResult(BaseModel):
     outcome: Outcome
     blame: Blame
     detail: str
-    advantage: float | None = Field(description="Within its rollout. Null if it must not be trained.")
+    advantage: float | None = Field(
+        description="Within its rollout, by the service's `grpo.advantage`. Null if it must not be trained."
+    )
     turn_advantages: list[float] = Field(description="One for each turn, if they differ.")
     reward_parts: dict[str, float]
     turn_rewards: list[float]
@@ -228,7 +252,10 @@ class EpisodeResult(BaseModel):
 
 
 class Rollout(BaseModel):
-    """A group that was asked for. It has its episodes once its status is final."""
+    """A group that was asked for. It has its episodes once its status is final.
+
+    If it was cancelled, its finished episodes keep their rewards, but get no advantages.
+    """
 
     id: str
     task_id: str

@@ -2,6 +2,7 @@
 
 The server has no create and no kill. An episode's processes are known by their limit on file locks, which the kernel
 ignores, which every child inherits, and which /proc shows. A watcher outside the confinement holds the lease.
+After a restart of the server, a folder stays until the next sweep.
 """
 
 import base64

@@ -58,7 +58,10 @@ def _tags_in_folders() -> dict[str, Tags]:
 
 
 class Apptainer(HostedBackend):
-    """Unpacks each image once in the node's cache, and runs each sandbox as an instance of it with its own overlay."""
+    """Unpacks each image once in the node's cache, and runs each sandbox as an instance of it with its own overlay.
+
+    Sandboxes keep their files under `TMPDIR`. One whose watcher was killed stays until the next sweep.
+    """
 
     name = "apptainer"
     takes = Takes.FILES

@@ -1,4 +1,8 @@
-"""Hugging Face sandboxes, a job each. The lease is the idle timeout, and a command renews it."""
+"""Hugging Face sandboxes, a job each. The lease is the idle timeout, and a command renews it.
+
+If the service counts a background process as activity, a sandbox may outlast its lease and stay for 24 hours.
+`sandbox.lifetime` holds only while the worker lives.
+"""
 
 import asyncio
 import contextlib

@@ -42,7 +42,12 @@ def _clean_up_after_supervisor(folder: Path) -> None:
 
 
 class Nono(LocalBackend):
-    """The local backend for machines on which bubblewrap cannot make namespaces. It has no private paths."""
+    """The local backend for machines on which bubblewrap cannot make namespaces. It has no private paths.
+
+    The agent can write only to its work, home and temporary folders, whose total size is checked only after each
+    command. Without a network it has no sockets at all. Unless root starts sandloop, a command can lower the priority
+    of the user's other processes. From Linux 6.12, it cannot signal a service that an earlier command started.
+    """
 
     name = "nono"
     provides = frozenset({Need.SEPARATE_GRADER})

@@ -2,6 +2,9 @@
 
 A create has no idempotency key, and a gateway can answer 504 after the pod was made. So when its answer is lost,
 the sandbox is looked for by its `create` tag.
+
+Server 1.3.1 reports a missing image, so its task counts as broken at once. With 1.1.1, the episodes end as
+`create_failed` after their retries. Commands run with `TMPDIR` unset, even if the image sets it.
 """
 
 import asyncio
@@ -53,6 +56,7 @@ from sandloop.actors.sandboxes.settings import SandboxSettings
 
 log = logging.getLogger("sandloop")
 
+# So a sandbox whose run is killed during its create stays for at least this long, whatever `sandbox.lease` is.
 _MIN_LEASE = 60
 _MAX_PAGE = 200
 # The daemon passes a command to bash as one argument, which holds 128 kB.

@@ -13,6 +13,11 @@ from sandloop.actors.settings import Delay, Duration, Settings, Size
 
 BACKENDS = {name: entry.path for name, entry in CATALOG.items()}
 LOCAL_BACKENDS = tuple(name for name, entry in CATALOG.items() if entry.local)
+_LIST_PRICES = ", and ".join(
+    f"${entry.list_price.cpu} and ${entry.list_price.gib} on `{name}` ({entry.list_price.seller}'s prices)"
+    for name, entry in CATALOG.items()
+    if entry.list_price
+)
 
 
 def _a_tag(value: str) -> str:
@@ -65,10 +70,14 @@ class OpenSandboxSettings(Settings):
         None, description="The server. Unset: `OPEN_SANDBOX_DOMAIN`. It is https unless it starts with `http://`."
     )
     allow: list[str] = Field(
-        [], description="The only hosts that sandboxes may reach, as names, `*.name` or address ranges."
+        [],
+        description="The only hosts that sandboxes may reach, as names, `*.name` or address ranges. The server needs "
+        "an egress sidecar.",
     )
     use_server_proxy: bool = Field(
-        False, description="Reach sandboxes through the server. An outage of the server then ends running episodes."
+        False,
+        description="Reach sandboxes through the server, for workers that cannot reach them directly. An outage of the "
+        "server then ends running episodes.",
     )
     adoption_wait: Duration = Field(
         30, description="After a create got no answer, how long its sandbox may take to appear in the server's list."
@@ -82,7 +91,9 @@ class ModalSettings(Settings):
     environment: str | None = Field(
         None, description="The Modal environment. Unset: `MODAL_ENVIRONMENT`, or else that of your Modal profile."
     )
-    add_python: str = Field("3.12", description="The version that is added to an image without Python.")
+    add_python: str = Field(
+        "3.12", description="The version that is added to an image without `python`. Its own `python3` comes first."
+    )
 
 
 class DockerSettings(Settings):
@@ -129,8 +140,17 @@ class SandboxSettings(Settings):
     app: Annotated[str, AfterValidator(_a_tag)] = Field(
         "sandloop", description="A tag on every sandbox, by which `sandloop janitor` finds those of many runs."
     )
-    image: str = Field("python:3.12-slim", min_length=1, description="The container image for tasks that name none.")
-    image_prefix: str | None = Field(None, description="A pull-through mirror for Docker Hub, as `host/path`.")
+    image: str = Field(
+        "python:3.12-slim",
+        min_length=1,
+        description="The container image for tasks that name none. On `apptainer`, it may be a SIF file or a folder.",
+    )
+    image_prefix: str | None = Field(
+        None,
+        description="A pull-through mirror for Docker Hub. `mirror.example/hub` turns `ubuntu` into "
+        "`mirror.example/hub/library/ubuntu`, and leaves names with a registry as they are. The nodes need their own "
+        "credentials for the mirror.",
+    )
     network: bool | Literal["host"] | None = Field(
         None,
         description="`true` gives sandboxes a network, but not this machine's own ports. `host` lets them reach those "
@@ -141,7 +161,13 @@ class SandboxSettings(Settings):
     )
     cpus: float = Field(1, gt=0, description="CPUs for a sandbox, where the backend limits them.")
     memory: Size = Field(2 << 30, ge=64 << 20, description="Memory for all of a sandbox's processes together.")
-    disk: Size = Field(1 << 30, ge=1 << 20, description="Space for a local sandbox's files.")
+    disk: Size = Field(
+        1 << 30,
+        ge=1 << 20,
+        description="Space for a local sandbox's files. Under `bubblewrap`, a task's `storage_mb` can raise it to a "
+        "quarter of the machine's memory. A sandbox that uses the extra space ends as `host_disk_full` when under 15% "
+        "of that memory is available.",
+    )
     processes: int = Field(256, ge=8, description="Processes and threads in a sandbox, where the backend limits them.")
     python: str | None = Field(
         None,
@@ -149,7 +175,9 @@ class SandboxSettings(Settings):
         "Unset: the system's, else the one that runs sandloop.",
     )
     share: list[Annotated[str, AfterValidator(_absolute)]] = Field(
-        [], description="Files and folders of the node that local sandboxes may read and run, at the same paths."
+        [],
+        description="Files and folders of the node that local sandboxes may read and run, at the same paths. "
+        "`bubblewrap` mounts them once, when a worker starts its first sandbox.",
     )
     ignore_needs: bool = Field(
         False,
@@ -158,9 +186,14 @@ class SandboxSettings(Settings):
     )
     lease: Duration = Field(
         900,
-        description="If its run stops renewing a sandbox, for example after a crash, the sandbox ends after this long.",
+        description="If its run stops renewing a sandbox, for example after a crash, the sandbox ends after this long. "
+        "An outage of the service loses nothing if it is shorter than two thirds of this.",
     )
-    lifetime: Duration = Field(2 * 3600, description="A sandbox is destroyed at this age, renewed or not.")
+    lifetime: Duration = Field(
+        2 * 3600,
+        description="A sandbox is destroyed at this age, renewed or not. Its episode is replayed in a new one, without "
+        "using up `env.recoveries`. If that fails, or takes a whole lifetime, it is excluded as `sandbox_lost`.",
+    )
     create_timeout: Duration = Field(600, description="Deadline for one attempt to create a sandbox.")
     create_retries: int = Field(3, ge=0, description="How many times a failed create is tried again.")
     creates_in_flight: int = Field(
@@ -176,9 +209,18 @@ class SandboxSettings(Settings):
         "at least this often. A sandbox that does not answer for this long counts as lost. On a saturated machine "
         "it gets up to 12 times as long.",
     )
-    budget_usd: float | None = Field(None, gt=0, description="The run stops when its sandboxes have cost this much.")
+    budget_usd: float | None = Field(
+        None,
+        gt=0,
+        description="A run or service stops when its sandboxes have cost this much, over all its resumes. Each counts "
+        "from its request to its destroy, or to the end of its lease if the destroy failed. One that died early still "
+        "counts, so `sandloop cost` can show less.",
+    )
     usd_per_hour: float | None = Field(
-        None, ge=0, description="What one sandbox costs an hour. Unset: a guess from list prices, where there are any."
+        None,
+        ge=0,
+        description="What one sandbox costs an hour. Unset: a guess from list prices. A CPU-hour and a GiB-hour cost "
+        f"{_LIST_PRICES}.",
     )
     options: dict[str, Any] = Field({}, description="Settings for a backend of your own.")
     faults: FaultSettings = FaultSettings()

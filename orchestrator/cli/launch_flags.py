@@ -11,6 +11,16 @@ _REPEATED: dict[str, Any] = {"action": "append", "default": []}
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 _PRIORITIES = ("low", "normal", "high", "urgent", "immediate")
 _MAX_SECONDS = 10 * 365 * 86400
+_NAMES = (
+    "run.name names the run folder, the wandb run and the sandboxes' app tag. A run that you rename with --run.name "
+    "does not reuse the config's sandbox.app, and its folder goes beside the config's run.dir. --run.dir and "
+    "--sandbox.app always win."
+)
+_VARIABLES = (
+    "If the run needs them, this shell's OPEN_SANDBOX_DOMAIN, MODAL_ENVIRONMENT, DOCKERHUB_USERNAME and "
+    "WANDB_{ENTITY,PROJECT,TAGS,BASE_URL} are sent too. A setting or --env that looks like a secret is refused."
+)
+_JSON = "In --json, several app tags are joined by commas, and a service has service_url."
 
 
 class LoadFlag(NamedTuple):
@@ -106,7 +116,9 @@ def _add_job_flags(job: ArgumentParser) -> None:
 
 
 def _add_load_flags(job: ArgumentParser) -> None:
-    load = job.add_argument_group("load tests", "With --loadtest, the job runs `sandloop loadtest` and trains nothing.")
+    load = job.add_argument_group(
+        "load tests", "With --loadtest, the job runs `sandloop loadtest` in the subfolders 1 to N, and trains nothing."
+    )
     _flag(load, "--loadtest", "N", "how many load tests run side by side", type=_count(1))
     _flag(load, "--environment", "NAME", "which of the config's [[environments]] they use")
     for flag in LOAD_FLAGS:
@@ -115,10 +127,18 @@ def _add_load_flags(job: ArgumentParser) -> None:
 
 def add_ray_flags(ray: ArgumentParser) -> None:
     _add_job_flags(ray)
-    _flag(ray, "--address", "URL", "the job server (default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or this machine's)")
+    default_address = "RAY_API_SERVER_ADDRESS, else an http RAY_ADDRESS, else http://127.0.0.1:8265"
+    _flag(ray, "--address", "URL", f"the job server (default: {default_address})")
     _flag(ray, "--working-dir", "FOLDER", "upload this folder of your modules and tasks, and run in the copy")
     _flag(ray, "--secret", "NAME", "send this shell's variable without printing it; may be repeated", **_REPEATED)
     _add_load_flags(ray)
+    ray.add_argument_group("the run folder", f"By default it is ~/sandloop-runs/NAME on the head. {_NAMES}")
+    ray.add_argument_group(
+        "variables",
+        f"{_VARIABLES} With --serve, SANDLOOP_API_KEY is sent as with --secret, or else must be set on the head. "
+        "Ray expands $NAME in a variable's value on the node.",
+    )
+    ray.add_argument_group("output", f"{_JSON} A job that was followed has status and exit_code.")
 
 
 def add_beaker_flags(beaker: ArgumentParser) -> None:
@@ -147,6 +167,29 @@ def add_beaker_flags(beaker: ArgumentParser) -> None:
     for name in ("--pure_docker_mode", "--no_auto_dataset_cache"):
         _switch(mason, name, "accepted for mason's sake; sandloop always works this way")
     _add_load_flags(beaker)
+    beaker.add_argument_group(
+        "the run folder",
+        "By default it is /weka/BUCKET/sandloop/LOGIN/NAME with --weka, or else "
+        "/weka/oe-adapt-default/allennlp/deletable_checkpoint_states/LOGIN/NAME on Ai2's clusters with weka, or else "
+        f"/output/NAME. LOGIN is your user name on this machine. A preemptible job needs a folder on weka. {_NAMES}",
+    )
+    beaker.add_argument_group(
+        "the nodes",
+        "A node has up to 8 GPUs by default. On Ai2's clusters with weka, the job gets mason's two buckets, Hub cache "
+        "and InfiniBand variables. With --hostname, pass --cluster too, since BEAKER_CLUSTER then turns on none of "
+        "these. With the docker backend, each node starts Podman unless sandbox.docker.hosts is set.",
+    )
+    beaker.add_argument_group(
+        "variables",
+        f"{_VARIABLES} For each credential, the job gets the secret <your Beaker name>_VARIABLE if that exists, and "
+        "otherwise VARIABLE, which is also what a dry run shows.",
+    )
+    beaker.add_argument_group(
+        "with --mason",
+        "The beaker extra is not needed. mason mounts only its own buckets, and may be too old for --min_runtime. "
+        "A backend's secret must have its variable's name, or be given with --secret.",
+    )
+    beaker.add_argument_group("output", f"{_JSON} A submitted experiment has id and url.")
 
 
 def add_node_flags(node: ArgumentParser) -> None:
@@ -156,3 +199,8 @@ def add_node_flags(node: ArgumentParser) -> None:
     _switch(node, "--podman", "start Podman's service on this node, for the docker backend")
     _flag(node, "--wait-for-nodes", "S", "how long the cluster may take to form", type=_seconds, default="30m")
     _flag(node, "--grace", "S", "how long the commands may take to end after a signal", type=_seconds, default="7m")
+    node.add_argument_group(
+        "how a job ends",
+        "On SIGTERM, the other nodes stay up while the commands save. They exit with 0 once the first has ended, or "
+        "has been silent for two minutes. A node exits with 1 if its Ray or Podman dies, or if only the sweep failed.",
+    )

@@ -164,10 +164,17 @@ def _add_service_tools(commands: _Commands) -> None:
         "janitor",
         "sandboxes:janitor",
         "List or destroy the sandboxes that runs have left behind.",
-        f"Without --run or --app, it destroys nothing, and lists the sandboxes tagged with sandbox.app. {_SETTINGS}",
+        "Without --run or --app, it destroys nothing, and lists the sandboxes tagged with sandbox.app. For local "
+        "backends it sees only its own machine. A resume removes the leftovers of the run's last five starts by "
+        f"itself, unless the run folder is a copy or its file system has no locks. {_SETTINGS}",
     )
     loadtest = commands.add(
-        "loadtest", "sandboxes:loadtest", "Run many scripted episodes, to see whether a sandbox service keeps up."
+        "loadtest",
+        "sandboxes:loadtest",
+        "Run many scripted episodes, to see whether a sandbox service keeps up.",
+        "A create's time includes its queueing, and both limits leave out the first wave. To measure throughput, pass "
+        "--waves 3 and --ramp. In --json, window has the rate while the pool was full, and episodes_per_s includes the "
+        f"start and the end. The settings in sandbox.faults make any backend slow or unreliable. {_SETTINGS}",
     )
     for parser in (doctor, janitor, loadtest):
         _add_config(parser)

@@ -60,6 +60,15 @@ class Client:
     """Rollouts from a service at a URL, for a trainer of your own. Any thread may call it.
 
     Use it in a `with` block. Meanwhile it keeps its lease, and rides out the service's outages and restarts.
+    Leaving the block cancels its unfinished groups. Interrupting `run`, or closing the iterator of `groups`, cancels
+    those of that call.
+
+    A task is one of `tasks` or its id, a row as a dict, or a task folder as a `pathlib.Path`. A request cannot carry a
+    symbolic link, so a folder's `setup.sh` must make any that it needs. `samples` is the number of episodes in a group.
+    It defaults to the service's, as does `temperature`.
+
+    A refused key, model or task raises `BadInputError`. A failed group, as when the budget is spent, raises `RunError`.
+    If a group is cancelled by someone else or by an expired lease, `run` and `groups` ask for it again, at most twice.
     """
 
     name: str
@@ -81,7 +90,19 @@ class Client:
         retry_for: float = 600,
         seed: int = 0,
     ) -> None:
-        """`server` is the URL of your vLLM server, as the service reaches it. Unset, the service's engine samples."""
+        """`url` is the service's address, and `key` its key, by default the first in `SANDLOOP_API_KEY`.
+
+        `name` must differ between live clients, and is random by default. Where `RANK` is above 0, it ends in `.RANK`,
+        so each process of a trainer gets its own share of the service.
+
+        `server` is the URL of your vLLM server, as the service reaches it. Unset, the service's engine samples. `model`
+        is that server's model, and `served_name` its name for it, if that differs. `server_key` is its API key, and
+        `version` that of its starting weights.
+
+        The service cancels the client's rollouts after `lease` seconds of silence, or `serve.lease` if that is less.
+        A request is retried for `retry_for` seconds, and then raises `RunError`. Waiting for room in the service's
+        queue does not count while the client also waits for groups. `seed` sets the order in which `groups` draws.
+        """
         self.server = server
         self.model = None if model is None else os.fspath(model)
         if (server is None) != (model is None) or (server is None and (served_name or server_key)):
@@ -158,7 +179,10 @@ class Client:
     def groups(
         self, count: int | None = None, samples: int | None = None, temperature: float | None = None, at_once: int = 16
     ) -> Iterator[Group]:
-        """Groups of the service's tasks as they finish, in shuffled passes, with `at_once` under way."""
+        """Groups of the service's tasks as they finish, in shuffled passes, with `at_once` under way.
+
+        It follows the weights of the service's environments. Without `count` it never ends.
+        """
         opened = self._opened()
         if not opened.tasks:
             raise BadInputError("groups: the service has loaded no tasks. Bring yours to run or submit.")
@@ -184,7 +208,10 @@ class Client:
         return request.id
 
     def wait(self, id: str, timeout: float | None = None) -> Group:
-        """Raises `RunError` if the rollout was cancelled or failed. After a `TimeoutError` it runs on."""
+        """Returns a submitted group, even to a later process with the same key.
+
+        Raises `RunError` if the rollout was cancelled or failed. After a `TimeoutError` it runs on.
+        """
         opened = self._opened()
         try:
             return opened.thread.call(self._waited(opened, _checked_id(id)), timeout)
@@ -192,7 +219,7 @@ class Client:
             raise TimeoutError(f"Rollout {id} has not ended after {timeout} s.") from None
 
     def cancel(self, id: str) -> bool:
-        """Returns False if the rollout had completed or failed already."""
+        """Ends a submitted rollout. Returns False if it had completed or failed already."""
         opened = self._opened()
         return opened.thread.call(opened.session.cancel(_checked_id(id))).status is Status.CANCELLED
 

@@ -1,4 +1,7 @@
-"""`rollouts.db`: each request that was accepted, and its result once it has one. It is what survives a restart."""
+"""`rollouts.db`: each request that was accepted, and its result once it has one. It is what survives a restart.
+
+It is an SQLite database whose `user_version` is its format. Results are stored as compressed JSON.
+"""
 
 import asyncio
 import json

@@ -64,7 +64,7 @@ async def health(service: TheService) -> wire.Health:
 
 @_guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(service: TheService, owner: Owner) -> Response:
-    """The pools, and this key's clients, in Prometheus's format."""
+    """The pools, and this key's clients, in Prometheus's format. A client's counts end with its lease."""
     return Response(generate_latest(ServiceMetrics(service, owner)), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -82,7 +82,12 @@ async def list_tasks(service: TheService) -> wire.Tasks:
     | _refusals(*_OF_A_BODY, Code.NOT_FOUND, Code.ID_TAKEN, Code.NOT_REGISTERED, Code.FULL),
 )
 async def submit_rollout(body: wire.RolloutRequest, service: TheService, owner: Owner) -> Response:
-    """Starts a rollout, and answers at once. From then on it survives a restart of the service."""
+    """Starts a rollout, and answers at once. From then on it survives a restart of the service.
+
+    A freed slot goes to the waiting client that holds the fewest, and no episode is stopped to make room. All clients
+    share the service's environments, rewards, limits and instance of `grpo.algorithm`. A client is refused as `full`
+    past `serve.queue_size` or `serve.max_brought_size`.
+    """
     rollout, is_new = await service.submit(owner, body)
     return _json(rollout, 202 if is_new else 200)
 
@@ -92,7 +97,7 @@ async def get_rollout(
     id: wire.RolloutId,
     service: TheService,
     owner: Owner,
-    wait: Annotated[float, Query(ge=0, le=wire.MAX_WAIT, description="Seconds to wait for its end.")] = 0,
+    wait: Annotated[float, Query(ge=0, le=wire.MAX_WAIT, description="Seconds to wait, up to half the lease.")] = 0,
 ) -> Response:
     """Its status and, once that is final, its episodes."""
     return _json(await service.get(owner, id, wait))

@@ -212,4 +212,5 @@ class _Link(PipedLink):
         await self._container.kill(signal=str(self._renewal_signal))
 
     async def ran_out_of_memory(self) -> bool:
+        """The flag stays set, so after one such kill, any SIGKILL of a command ends the episode as `memory_limit`."""
         return bool((await self._container.show())["State"].get("OOMKilled"))

@@ -33,7 +33,13 @@ def one_line(error: BaseException) -> str:
 class HostedBackend(Backend):
     """A backend for any service that can start a container and run a script in it.
 
-    Users subclass this too, so what `docs/sandboxes.md` says of it must keep working.
+    Users subclass this too, so these docstrings and the example in `docs/sandboxes.md` are a promise. sandloop adds
+    deadlines, output limits, file transfers, grading and clean-up, and never sends a command twice.
+
+    A subclass sets `name`, and writes `start`, `list_tagged` and `remove`. It may also have `classify`, `close`,
+    `addresses` (the service's URLs, for `sandloop doctor`) and `host_of` (a sandbox's machine, for
+    `sandloop failures`). `self.settings` is the config's `sandbox` section, whose `options` holds the subclass's own
+    settings. Its module and its credentials must be on every node.
     """
 
     provides = frozenset({Need.IMAGE, Need.PRIVATE_PATHS})
@@ -50,18 +56,28 @@ class HostedBackend(Backend):
 
     @abstractmethod
     async def start(self, spec: SandboxSpec) -> Link:
-        """May be cancelled anywhere, as long as the request that makes the sandbox goes through `commit`."""
+        """Makes a sandbox that carries `spec.tags`, and ends `settings.lease` seconds after its last renewal.
+
+        Await the request that makes it through `commit`, so that a cancelled or failed create is cleaned up.
+        `spec.image`, `spec.cpus` and `spec.memory` (in bytes) are None where the settings decide. A run's tags are
+        `app`, `run`, `attempt`, `worker` and `create`.
+        """
 
     @abstractmethod
     async def list_tagged(self, tags: Tags) -> dict[str, Tags]:
-        """The tags, by id, of at least the live sandboxes that carry all these."""
+        """The tags, by id, of at least the live sandboxes that carry all these, whichever process made them."""
 
     @abstractmethod
     async def remove(self, sandbox_id: str) -> None:
-        """Quiet if it is already gone."""
+        """Ends a sandbox, and raises nothing if it is already gone."""
 
     def classify(self, error: Exception) -> EpisodeError:
-        """An error of the SDK as one of ours."""
+        """Turns an error of the SDK into one of ours.
+
+        With `ServiceFullError` the run waits, and `CredentialsError` is bad input. `TaskBrokenError` says that there is
+        no such image, and `SandboxGoneError` that the sandbox is no longer billed. Any other error fails the create or
+        loses the sandbox, and never counts against the model.
+        """
         return ServiceError(one_line(error))
 
     async def _lay_out(self, link: Link, spec: SandboxSpec) -> Layout:
@@ -176,6 +192,7 @@ class HostedBackend(Backend):
             await self.remove(sandbox_id)
 
     async def close(self) -> None:
+        """Releases the connections. An override must first await `super().close()`."""
         if self._background:
             _, unfinished = await asyncio.wait(self._background, timeout=_CLEAN_UP_WAIT)
             for task in unfinished:

@@ -37,7 +37,10 @@ class Layout:
 
 
 class Link(ABC):
-    """The connection to one sandbox of a service. It raises the SDK's own errors, which the backend translates."""
+    """The connection to one sandbox of a service. It raises the SDK's own errors, which the backend translates.
+
+    A subclass sets `id` to the sandbox's id, and writes `execute`. The other methods are optional.
+    """
 
     id: str
     image_user: str | None = None
@@ -45,18 +48,21 @@ class Link(ABC):
 
     @abstractmethod
     async def execute(self, script: bytes) -> str:
-        """Run a bash script of any size, and return what it printed. Line ends and stderr may be lost."""
+        """Run a bash script of any size, with no timeout, and return what it printed.
+
+        Line ends and stderr may be lost. Calls may overlap.
+        """
 
     async def write(self, path: str, data: bytes) -> bool:
         """Store a piece of a large upload in /tmp, where commands can read it. False: there is no way but a script."""
         return False
 
     async def renew(self) -> None:
-        """Right for a service with an idle timeout."""
+        """Renew the lease. The default runs a command, which suits a service with an idle timeout."""
         await self.execute(b":")
 
     async def ran_out_of_memory(self) -> bool:
-        """Asked after a command was killed."""
+        """Whether the sandbox's own limit on memory killed a command. It is asked after a command was killed."""
         return False
 
     async def close(self) -> None:  # noqa: B027

@@ -50,7 +50,12 @@ def why_no_images() -> str | None:
 
 
 class OverlaySandbox(KeptSandbox):
-    """Runs on an overlay of the unpacked `layers`. `overlay/keeper.py` says how."""
+    """Runs on an overlay of the unpacked `layers`. `overlay/keeper.py` says how.
+
+    The image's variables apply, but its devices and file capabilities do not. Harbor tasks take its user and working
+    folder, and other tasks run as root. The agent cannot make namespaces or devices, or open raw sockets. Without ids
+    in `/etc/subuid`, it owns every file, and `chown` and `su` have no effect.
+    """
 
     def __init__(
         self, backend: LocalBackend, spec: SandboxSpec, starter: OverlayStarter, ids: "IdMap", layers: list[Path]
