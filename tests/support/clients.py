@@ -21,7 +21,9 @@ KEY = "key-of-the-clients-tests"
 SLOTS = 8
 MANUAL = (ROOT / "docs/clients.md").read_text()
 PROGRAMS = {name: text for text, name in re.findall(r"```python\n(# (\S+)\n.*?)```", MANUAL, re.DOTALL)}
-PROGRAMS["own_grpo.py"] = (ROOT / "docs/examples/http-trainer/own_grpo.py").read_text()
+PROGRAMS |= {
+    name: (ROOT / "docs/examples/http-trainer" / name).read_text() for name in ("own_grpo.py", "served_trl.py")
+}
 
 
 def until(condition, seconds=300):
