@@ -126,7 +126,9 @@ class EngineSettings(Settings):
         "For `api`: an OpenAI-compatible API. `OPENAI_API_KEY` is sent to it.",
     )
     served_name: str | None = Field(
-        None, description="For `server` and `api`: what the server calls the model. Unset: `model.name`."
+        None,
+        description="For `server` and `api`: what the server calls the model, such as a LoRA adapter's name. Unset: "
+        "`model.name`.",
     )
     script: list[str | Annotated[list[str], Field(min_length=1)]] = Field(
         [],

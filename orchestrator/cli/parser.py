@@ -22,7 +22,7 @@ _SETTINGS = (
     "`sandloop train quickstart --dry-run` shows which there are."
 )
 _CONFIG = "a TOML file of settings, or a built-in recipe: quickstart or quickstart-multiturn"
-_TASKS = "a task file, folder or archive, a Hub dataset, or a config that names the tasks"
+_TASKS = "a task file, folder or archive, a Hub dataset, or a config or run folder that names the tasks"
 _FLAT_PRICE = "For a flat price, pass --sandbox.usd_per_hour with what one sandbox costs."
 _READS = "It reads any run, evaluation, load test or service, and exits with 0 even if that has failed."
 _COST = (
@@ -41,6 +41,15 @@ _REPORT = (
     "transcripts, so a larger run is sampled. A comparison counts the episodes that each run spent to reach the "
     "target, which is the highest held-out reward that all of them reached. Dropped groups count as spent, but "
     "evaluations and cancelled episodes do not, and a branch counts from 0."
+)
+_CHECK = (
+    "A task is sound if its solution passes, while doing nothing and a few stock cheats fail. A task without a "
+    "solution is at best unproven. The command fails if any task is broken, and says why. It warns if empty files or "
+    "programs that only exit pass the tests, or if a git repository holds commits later than its HEAD."
+)
+_BUILD = (
+    "The command fails if any image does, and keeps the log in the cache's logs/ folder. You can stop it at any time. "
+    "The same command goes on from the last finished step, and retries the failures."
 )
 
 
@@ -114,18 +123,27 @@ def _add_runs(commands: _Commands) -> None:
     serve = commands.add("serve", "serving:serve", "Serve rollouts to other trainers over HTTP, until it is stopped.")
     for parser in (train, evaluate, serve):
         _add_config(parser)
-        parser.add_argument("--dry-run", action="store_true", help="check and print the settings, and start nothing")
+        parser.add_argument(
+            "--dry-run",
+            action="store_true",
+            help="check and print the settings and any skipped tasks, and start nothing; it does not read Hub "
+            "datasets, test credentials or look for the engine's packages",
+        )
 
 
 def _add_task_tools(commands: _Commands) -> None:
     check = commands.add(
-        "check", "tasks:check", "Check tasks: the solution must pass, and doing nothing or cheating must fail."
+        "check",
+        "tasks:check",
+        "Check tasks: the solution must pass, and doing nothing or cheating must fail.",
+        f"{_CHECK} {_SETTINGS}",
     )
     play = commands.add(
         "play",
         "tasks:play",
         "Try a task yourself: run commands in its sandbox, and see the reward.",
-        f"Without -c, --answer or --episode, it reads the commands or the answer from stdin. {_SETTINGS}",
+        "Without -c, --answer or --episode, it reads the commands or the answer from stdin. In a task with steps, "
+        f"Ctrl-D submits a step. {_SETTINGS}",
     )
     for parser in (check, play):
         parser.add_argument("tasks", metavar="TASKS", help=_TASKS)
@@ -143,12 +161,20 @@ def _add_task_tools(commands: _Commands) -> None:
 def _add_images(commands: _Commands) -> None:
     more = "`sandloop images ACTION --help` explains an action."
     actions = _Commands(commands.add("images", None, "Build, list or remove the images of tasks.", more), "ACTION")
-    build = actions.add("build", "images:build", "Build or pull the images that tasks need and that are missing.")
+    build = actions.add(
+        "build",
+        "images:build",
+        "Build or pull the images that tasks need and that are missing.",
+        f"{_BUILD} {_SETTINGS}",
+    )
     listing = actions.add(
         "list", "images:list_", "List this machine's images and failed builds. TASKS narrows the list."
     )
     prune = actions.add(
-        "prune", "images:prune", "Remove the images that no run is using. With TASKS, remove only theirs."
+        "prune",
+        "images:prune",
+        "Remove the images that no run is using. With TASKS, remove only theirs.",
+        f"It also clears the cached build steps, unless a build is running. {_SETTINGS}",
     )
     for parser in (build, listing, prune):
         parser.add_argument("tasks", nargs="?", metavar="TASKS", help=_TASKS)

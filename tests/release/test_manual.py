@@ -134,18 +134,25 @@ def test_the_readmes_own_task_is_sound_and_can_be_trained(flags, bubblewrap, tmp
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_every_extra_script_link_and_setting_that_a_page_names_exists(page):
+def test_every_extra_script_and_setting_that_a_page_names_exists(page):
     text, surface = PAGES[page], (ROOT / "tests/release/surface.txt").read_text().splitlines()
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert set(re.findall(r"'\.\[(\w+)\]'", text)) <= extras.keys()
     paths = re.findall(r"(?<![\w/.-])((?:scripts|launch|tests/release|actors|orchestrator)/[\w/.-]*[\w/])", text)
     assert [path for path in paths if not (ROOT / path).exists()] == []
-    folder = ROOT if page == "README.md" else ROOT / "docs"
-    for target, heading in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
-        assert (folder / (target or page)).exists()
-        headings = re.findall(r"^#+ (.*)", PAGES.get(os.path.basename(target or page), ""), re.MULTILINE)
-        assert not heading or heading in {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings}
     sections = "|".join({line.split()[1].partition(".")[0] for line in surface if line.startswith("setting ")})
     named = set(re.findall(rf"`(?:--)?((?:{sections})(?:\.[a-z_0-9]+)+)(?:`| =)", text))
     settings = {re.sub(r"(?<=\.options)\..*", "", key) for key in named if not key.endswith((".toml", ".py", ".log"))}
     assert sorted(key for key in settings if f"setting {key}" not in surface) == []
+
+
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]), ids=lambda page: str(page.relative_to(ROOT))
+)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
