@@ -77,8 +77,9 @@ class EngineSettings(Settings):
 
     kind: Annotated[str, AfterValidator(lambda name: check_name(name, ENGINES))] = Field(
         "auto",
-        description="`vllm`, `transformers`, `server`, `api`, `scripted` or `package.module:Name`. "
-        "`auto` is `vllm` on GPUs and `transformers` otherwise.",
+        description="What samples. `auto` is `vllm` on GPUs and `transformers` otherwise. `server` uses a running vLLM "
+        "server, whose weights sandloop cannot update. `api` calls a chat API, which gives no tokens and so can only "
+        "evaluate. `scripted` replies from `engine.script`, for tests. `package.module:Name` is a class of your own.",
     )
     count: int = Field(1, ge=1, description="How many engines sample from the model.")
     tensor_parallel: int = Field(1, ge=1, description="GPUs of one node that each vLLM engine takes.")
