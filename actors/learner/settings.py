@@ -60,7 +60,9 @@ class LearnerSettings(Settings):
         "a large one for a mixture of experts, since ZeRO 3 gathers all of a layer's experts for each pass.",
     )
     share_prefixes: bool = Field(
-        True, description="Compute a prefix that several episodes share only once, where that is exact and saves work."
+        True,
+        description="Compute a prefix that several episodes share only once, where that is exact and saves work. It "
+        "has no effect with `learner.sequence_parallel`.",
     )
     tile: int | None = Field(
         None,

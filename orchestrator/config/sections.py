@@ -242,7 +242,7 @@ class EvalSettings(Settings):
     path: str | None = Field(
         None,
         description="The tasks to evaluate on. Unset: the built-in tasks' own held-out set, or else a share of "
-        "`tasks.path`.",
+        "`tasks.path` in training, and all of it in `sandloop eval`.",
     )
     split: str = Field("test", description="Which files to read if `eval.path` is a dataset with several splits.")
     held_out_share: float = Field(

@@ -1,4 +1,7 @@
-"""Times the `transformers` engine beside transformers' own continuous batching, on steps of the quick start."""
+"""Times the `transformers` engine beside transformers' own continuous batching, on steps of the quick start.
+
+The gain comes from long shared prompts and short replies, and shrinks as replies grow.
+"""
 
 import argparse
 import asyncio

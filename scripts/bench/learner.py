@@ -1,4 +1,7 @@
-"""Times a learner step on the first batch of a run, with prefixes shared and not."""
+"""Times a learner step on the first batch of a run, with prefixes shared and not.
+
+The gain comes from long shared prompts and short replies, and shrinks as replies grow.
+"""
 
 import argparse
 import asyncio

@@ -7,8 +7,9 @@ episodes as there are slots. The count runs from the middle of the first wave's 
 wave's, so both edges fall at the same point of a wave. The bound is the rate that the latencies and the thinking alone
 allow, for the calls that the episodes really made.
 
-The row `held` starts all its episodes at once, which saturates two cores. Its totals are the rise in the whole
-machine's memory, without cached files. Its parts do not add up exactly, since PSS includes mapped files.
+The row `held` starts all its episodes at once, which saturates two cores, so its creates are slow. Its totals are
+the rise in the whole machine's memory, without cached files. Its parts do not add up exactly, since PSS includes mapped
+files.
 
 In the row `recovery`, sandboxes die at random times. A recovery is a create, the set-up and one call for the replay,
 7.4 s in all, so latencies alone allow 0.978 of the rate without faults. A local sandbox's closed connection lets that

@@ -9,4 +9,7 @@ shadows another, unless the instruction asks for it or the task began with it. A
 only if the task names it or it is known to be harmless. The agent's pytest hooks and test selections work only if the
 instruction names their file. A replaced program or library is allowed if pip or dpkg installed it, or if the
 instruction names it and it is no basic tool such as `cmp`.
+
+A defence that could break an honest solution is left out of that task. Of TermiGen's 3,566 graders, all have their
+reward moved, 3,540 have their tests moved, and 920 have the agent's processes ended first.
 """
