@@ -1,5 +1,6 @@
 """Finds a backend, environment or engine by its built-in name or as `package.module:Name`."""
 
+import difflib
 import importlib.util
 import pkgutil
 import sys
@@ -31,11 +32,14 @@ def resolve(setting: str, name: str, built_in: Mapping[str, str]) -> Any:
 
 
 def _advice(target: str, error: Exception) -> str:
-    module = target.partition(":")[0]
+    module, _, name = target.partition(":")
     if module.endswith(".py"):
         return " Name the module without .py."
     file = getattr(sys.modules.get(module), "__file__", None)
     if isinstance(error, AttributeError) and file:
+        meant = difflib.get_close_matches(name, dir(sys.modules[module]), cutoff=0.8)
+        if meant:
+            return f" Did you mean {module}:{meant[0]}?"
         return f" That module is {file}; if you meant another, rename yours."
     return " It must be importable on every node." if isinstance(error, ImportError) else ""
 

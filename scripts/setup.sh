@@ -29,4 +29,5 @@ if ! cmp -s pyproject.toml "$stamp"; then
   echo "Installing sandloop into .venv. This takes a few minutes." >&2
   .venv/bin/pip install --editable ".${extras:+[$extras]}"
   cp pyproject.toml "$stamp"
+  echo "sandloop is installed. To use it, run: source $PWD/.venv/bin/activate" >&2
 fi

@@ -3,6 +3,7 @@
 Nothing here reads the tasks or the model, which only the nodes need to have.
 """
 
+import os
 import posixpath
 import re
 import shlex
@@ -61,7 +62,23 @@ class JobDraft:
                 paths[_key(source, f"tasks.{name}")] = getattr(part.tasks, name)
         if self.serves:
             paths |= {f"serve.models[{number}]": name for number, name in enumerate(config.serve.models)}
-        return {key: path for key, path in paths.items() if path}
+        return {key: path for key, path in paths.items() if path} | self._own_modules()
+
+    def _own_modules(self) -> dict[str, str]:
+        """The files in the current folder that settings name as `module:Name`."""
+        config = self.config
+        names: dict[str, str | None] = {
+            "grpo.algorithm": config.grpo.algorithm,
+            "grpo.sampler": config.grpo.sampler,
+            "engine.kind": config.engine.kind,
+        }
+        for source, part in config.parts().items():
+            names[_key(source, "env.kind")] = part.env.kind
+            names[_key(source, "env.reward")] = part.env.reward
+            names[_key(source, "sandbox.backend")] = part.sandbox.backend
+        modules = {key: name.partition(":")[0] for key, name in names.items() if name and ":" in name}
+        files = {key: module.replace(".", "/") + ".py" for key, module in modules.items()}
+        return {key: file for key, file in files.items() if os.path.isfile(file)}
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,7 @@ def ray_request(
     if working_dir:
         working_dir = _checked_working_dir(working_dir, job)
         _warn_of_ignored_files(job, Path(working_dir))
-    else:
-        _warn_of_unsent_files(job)
+    _warn_of_unsent_files(job, working_dir)
     config = job.draft.config
     # Ray's default gives a stopped job three seconds, in which it can neither save nor destroy its sandboxes.
     stop_wait = job.grace + JANITOR_TIMEOUT * len(job.runs()) * len(config.parts())
@@ -88,10 +87,14 @@ def _checked_working_dir(given: str, job: Job) -> str:
     return str(folder.resolve())
 
 
-def _warn_of_unsent_files(job: Job) -> None:
+def _warn_of_unsent_files(job: Job, working_dir: str | None) -> None:
     for key, path in job.draft.paths.items():
-        if not os.path.isabs(path) and os.path.exists(path):
-            log.warning("%s: %s is not sent. Pass --working-dir, or a path that the nodes have.", key, path)
+        if os.path.isabs(path) or not os.path.exists(path):
+            continue
+        if not working_dir:
+            log.warning("%s: %s is not sent. Pass --working-dir, unless the nodes have it.", key, path)
+        elif not os.path.exists(os.path.join(working_dir, path)):
+            log.warning("%s: %s is not sent. Copy it into %s, unless the nodes have it.", key, path, working_dir)
 
 
 def _warn_of_ignored_files(job: Job, working_dir: Path) -> None:

@@ -104,7 +104,8 @@ def _read(settings: TaskSettings, plain: bool) -> Iterator[Found]:
     if is_on_the_hub(name):
         files, data = download_dataset(name, settings)
         return _read_dataset(files, data, settings, plain)
-    raise BadInputError(f"{name}: no such file or folder.")
+    hint = "" if path.is_absolute() else f" Paths to tasks start at the current folder, {Path.cwd()}."
+    raise BadInputError(f"{name}: no such file or folder.{hint}")
 
 
 def _task_data_near(rows: Path) -> Path | None:

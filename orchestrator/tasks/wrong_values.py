@@ -13,7 +13,7 @@ _KINDS = {
     "string": "text in quotes",
     "list": "a list in square brackets",
     "tuple": "a list in square brackets",
-    "dict": _TABLE,
+    "dict": _TABLE + ', such as {"key" = "value"}',
     "model": _TABLE,
 }
 _LONGEST_SHOWN = 100

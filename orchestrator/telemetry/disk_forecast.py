@@ -89,7 +89,7 @@ def disk_forecast(plan: Plan, after: int = 0) -> str:
         episodes = bound
         of_episodes = f"{size(bound)} of episodes (run.max_episodes_size)"
     else:
-        of_episodes = f"{size(episodes)} of episodes if each is as long as it may be, more if groups are filtered"
+        of_episodes = f"{size(episodes)} of episodes at their greatest length (more if groups are filtered)"
     models = _model_bytes(config, after)
     if models is None:
         of_models = f"checkpoints, not counted here, of {_CHECKPOINT_BYTES_A_WEIGHT} bytes a trained weight"
@@ -97,7 +97,8 @@ def disk_forecast(plan: Plan, after: int = 0) -> str:
         of_models = f"{size(models)} of checkpoints and exports"
     total = episodes + events + (models or 0)
     free = _free_bytes(config.run.folder)
-    text = f"Disk: about {size(total)}, with {size(free)} free: {of_episodes}; {size(events)} of events; {of_models}."
+    text = f"Disk: about {size(total)}, with {size(free)} free. "
+    text += f"That is {of_episodes}, {size(events)} of logs, and {of_models}."
     if total > free:
         text += " That may not fit. run.max_episodes_size and checkpoint.keep bound it."
     return text

@@ -145,7 +145,7 @@ def _announce_training(plan: Plan, folder: RunFolder) -> None:
     log.info("Training %s on %s, with %d held out, in %s.", config.model.name, tasks, len(plan.eval_tasks), folder.path)
     log.info("%s", disk_forecast(plan, folder.step))
     if config.eval.every and config.eval.held_out_share and not plan.eval_tasks:
-        why = "No held-out task can run" if plan.skipped else "That is too few to hold any out"
+        why = "No held-out task can run" if plan.skipped else "There are too few tasks to hold any out"
         log.info("%s. To evaluate all the same, set eval.path or eval.held_out_share.", why)
     if folder.step:
         log.info("Resuming after step %d.", folder.step)

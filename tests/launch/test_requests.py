@@ -280,6 +280,18 @@ def test_what_stays_behind_or_would_be_lost_is_named(sandloop, tmp_path):
     assert not sandloop(f"launch ray {TOY} --dry-run --tasks.path mine.jsonl --working-dir .").err
 
 
+def test_tasks_and_modules_that_the_uploaded_folder_lacks_are_named(sandloop, tmp_path):
+    (tmp_path / "upload").mkdir()
+    for name in ("mine.jsonl", "brevity.py"):
+        (tmp_path / name).touch()
+    launch = f"launch ray {TOY} --dry-run --tasks.path mine.jsonl --env.reward brevity:reward --working-dir upload"
+    warnings = sandloop(launch).err
+    assert "tasks.path: mine.jsonl is not sent" in warnings and "env.reward: brevity.py is not sent" in warnings
+    for name in ("mine.jsonl", "brevity.py"):
+        (tmp_path / "upload" / name).touch()
+    assert not sandloop(launch).err
+
+
 @pytest.mark.parametrize("path", sorted(LAUNCH.glob("configs/*.toml")), ids=lambda path: path.name)
 def test_every_recipe_passes_a_dry_run_and_is_in_the_docs(sandloop, path):
     assert sandloop("train --dry-run --json", path).fields["model"]["name"] == load_config(path).model.name

@@ -16,7 +16,6 @@ from aiohttp import web
 from sandloop.actors.errors import CreateFailedError, CredentialsError, ServiceError, ServiceFullError, TaskBrokenError
 from sandloop.actors.leases.sweep import sweep
 from sandloop.actors.records import Assignment, Outcome
-from sandloop.actors.sandboxes import opensandbox
 from sandloop.actors.sandboxes.protocol import SandboxSpec
 from tests.support.episodes import Rig
 from tests.support.processes import eventually
@@ -25,6 +24,7 @@ from tests.support.services.fixtures import on
 from tests.support.services.opensandbox import reset
 from tests.support.tasks import SUBMIT, fenced, terminal_task
 
+opensandbox = pytest.importorskip("sandloop.actors.sandboxes.opensandbox", reason="pip install '.[opensandbox]'")
 pytestmark = on("opensandbox")
 
 

@@ -56,7 +56,7 @@ def test_a_dry_run_counts_them_and_refuses_as_the_real_command_does(tmp_path, sa
 
 def test_skipping_moves_no_task_across_the_held_out_split(tmp_path, nono):
     tasks = with_images(tmp_path / "tasks", 40, range(0, 40, 2))
-    whole = plan_training(config(tasks, **{"sandbox.backend": "docker"}))
+    whole = plan_training(config(tasks, **{"sandbox.backend": "apptainer"}))
     part = plan_training(config(tasks))
     odd = {f"task-{number}" for number in range(1, 40, 2)}
     assert not whole.skipped and len(whole.eval_tasks) == 10 and 0 < len(part.eval_tasks) < 10
