@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import os
 import secrets
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -134,6 +135,8 @@ class _NonoSandbox(LocalSandbox):
     async def _tear_down(self) -> None:
         statuses = []
         for supervisor in self._supervisors:
+            # For an ordinary user it is two processes, and waits for the second, which may have been stopped.
+            supervisor.signal_group(signal.SIGCONT)
             await supervisor.wait(30)
             statuses.append(await supervisor.close())
         if any(statuses) or self._folder.exists():

@@ -54,6 +54,10 @@ class Process:
             return self._last_errors
         return os.pread(self._errors, 2000, 0).decode(errors="replace").strip()
 
+    def signal_group(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
     def kill_children(self) -> None:
         if self._last_errors is not None:
             return  # Its pid may be another's by now.
@@ -92,8 +96,7 @@ class Process:
 
     async def close(self) -> int:
         """Kill the process if it still runs, and return its exit status. Until then its pid cannot be reused."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+        self.signal_group(signal.SIGKILL)
         await self.wait(30)
         self._last_errors = self.errors()
         os.close(self._errors)
