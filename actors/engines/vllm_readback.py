@@ -118,16 +118,19 @@ class Readback:
     @torch.no_grad()
     def readings(self) -> Iterator[Reading]:
         for layer, attribute, blank, parts in self._places:
-            values = _in_use(layer, attribute, blank) if parts else None
-            if values is None or values.shape != blank.shape:
+            if not parts:
                 continue
-            values = values.contiguous()
-            for part in parts:
-                dtype = self._dtypes[part.name]
-                if values.element_size() >= dtype.itemsize:  # Else `engine.options` asked for a lower precision.
-                    target = Region.of(part.target)
-                    view = values.as_strided(target.shape, target.strides, values.storage_offset() + target.offset)
-                    yield part.read(view, dtype)
+            for values in _copies_in_use(layer, attribute, blank):
+                if values is not None and values.shape == blank.shape:
+                    yield from self._read(parts, values.contiguous())
+
+    def _read(self, parts: list[Part], values: torch.Tensor) -> Iterator[Reading]:
+        for part in parts:
+            dtype = self._dtypes[part.name]
+            if values.element_size() >= dtype.itemsize:  # Else `engine.options` asked for a lower precision.
+                target = Region.of(part.target)
+                view = values.as_strided(target.shape, target.strides, values.storage_offset() + target.offset)
+                yield part.read(view, dtype)
 
 
 @contextlib.contextmanager
@@ -159,24 +162,25 @@ def _blank_parameters(model: nn.Module) -> Iterator[dict[tuple[nn.Module, str], 
             layer._parameters[attribute] = parameter
 
 
-def _in_use(layer: Any, attribute: str, blank: torch.Tensor) -> torch.Tensor | None:
-    """The values that the layer's kernel computes with, laid out as the loader wrote them. None if that is unknown."""
+def _copies_in_use(layer: Any, attribute: str, blank: torch.Tensor) -> list[torch.Tensor | None]:
+    """The values that the layer computes with, laid out as the loader wrote them. None if that is unknown."""
     values: torch.Tensor = getattr(layer, attribute).data
     if attribute in ("w13_weight", "w2_weight"):
-        return _experts_in_use(layer, values, blank, halves=attribute == "w13_weight")
+        return [_experts_in_use(layer, values, blank, halves=attribute == "w13_weight")]
     if attribute == "weight" and hasattr(layer, "cpu_linear"):
         # On a CPU the kernel keeps the weight to itself. Its product with the identity is exact.
         identity = torch.eye(blank.shape[1], dtype=blank.dtype)
         product: torch.Tensor = layer.cpu_linear(identity, values, None)
-        return product.T
+        # An embedding gets such a kernel too, but looks its tokens up in the plain weight, which it keeps.
+        return [product.T, values] if values.numel() else [product.T]
     if attribute == "weight" and hasattr(layer, "_cpu_unpacked_conv_weight"):
         from vllm._custom_ops import causal_conv1d_weight_pack
 
         # Some CPUs keep a plain and a packed copy of a convolution, and use both.
         plain: torch.Tensor = layer._cpu_unpacked_conv_weight
         copies_agree = torch.equal(causal_conv1d_weight_pack(plain).flatten(), values.flatten())
-        return (plain if copies_agree else values).reshape(blank.shape)
-    return values
+        return [(plain if copies_agree else values).reshape(blank.shape)]
+    return [values]
 
 
 def _experts_in_use(layer: Any, values: torch.Tensor, blank: torch.Tensor, halves: bool) -> torch.Tensor | None:
