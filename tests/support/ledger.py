@@ -98,6 +98,7 @@ class Bookkeeper(Bubblewrap):
             self._note("destroyed", id=sandbox.id)
 
         with_timed_calls(sandbox).grader, sandbox.destroy = grader, destroy_or_refuse
+        sandbox.digest, sandbox.reset_grader = timed(sandbox.digest), timed(sandbox.reset_grader)
 
     async def destroy(self, sandbox_id):
         await super().destroy(sandbox_id)
