@@ -32,6 +32,15 @@ LONGEST_FIRST = (
     "tests/release/",
     "tests/actors/",
 )
+# A test that needs one of these is marked `slow`.
+SLOW_BACKENDS = ("opensandbox", "modal", "docker", "apptainer", "huggingface", "aio", "bubblewrap_image")
+SLOW_FIXTURES = {
+    "ray_cluster",
+    "smollm_folder",
+    "image_root",
+    "base_tar",
+    *(f"{name}_service" for name in SLOW_BACKENDS),
+}
 pytest_plugins = [
     "tests.support.command",
     "tests.support.exports",
@@ -88,7 +97,16 @@ def pytest_collection():
         return (yield)
 
 
+def _needs_a_service(item):
+    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend_name")
+    return backend in SLOW_BACKENDS or not SLOW_FIXTURES.isdisjoint(item.fixturenames)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
 def pytest_collection_modifyitems(items):
+    for item in filter(_needs_a_service, items):
+        item.add_marker(pytest.mark.slow)
+
     def place(item):
         return next((n for n, start in enumerate(LONGEST_FIRST) if item.nodeid.startswith(start)), len(LONGEST_FIRST))
 

@@ -28,6 +28,7 @@ LOOPBACK_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
     ],
     indirect=["backend_name"],
 )
+@pytest.mark.slow
 async def test_ctrl_c_in_mid_episode_leaves_nothing(tmp_path, scripted, number, backend_name):
     sleep = unique_sleep()
     settings = {"engine.script": [fenced(f"setsid {sleep} & {sleep}")], "sandbox.backend": backend_name}

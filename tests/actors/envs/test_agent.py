@@ -105,6 +105,7 @@ async def test_an_agent_that_times_out_is_stopped_and_graded_and_waits_for_the_m
     ],
 )
 @pytest.mark.parametrize("graded", [True, False])
+@pytest.mark.slow
 async def test_at_a_limit_even_an_agent_that_tries_for_ever_is_stopped(script, limits, outcome, graded):
     stubborn = f"task=$(cat); {small_agent()} <<< $task; while :; do seq 9999 | {small_agent()}; done"
     episode = await rig(*script, command=stubborn, grade_at_limit=graded, **limits).run(terminal_task())

@@ -91,6 +91,7 @@ async def test_an_agent_that_ends_at_a_tool_of_its_own_is_run_again_only_the_fir
 @pytest.mark.parametrize(
     "sandbox", [{"faults": {"exec_latency": 2.5}}, {"options": {"late": 2.5}}], ids=["out", "back"]
 )
+@pytest.mark.slow
 async def test_the_services_latency_is_not_the_agents_time(sandbox):
     made = rig(SOLVE, "Done.", backend=f"{__name__}:Remote", sandbox=sandbox, command_timeout=2, grade_at_limit=False)
     episode = await made.run(terminal_task())

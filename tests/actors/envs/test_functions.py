@@ -67,6 +67,7 @@ async def test_a_tool_is_not_charged_for_its_sandboxs_time():
         assert (await start(worker, command="sleep 3")).reward == 1
 
 
+@pytest.mark.slow
 async def test_nor_is_it_in_the_trials_that_convict_a_policy_of_killing_its_sandbox(bubblewrap):
     env = {"command_timeout": 2}
     sandbox = {"options": {"signal": "SIGKILL", "times": 99}}

@@ -85,6 +85,7 @@ def assert_holds(folder, model, optimizer):
         torch.testing.assert_close(saved[key], value, rtol=0, atol=limit, msg=key)
 
 
+@pytest.mark.slow
 def test_each_step_on_other_ranks_at_another_stage_and_rate_gives_what_plain_adamw_does(on_ranks, tmp_path):
     """With a KL, which must go on being taken against the starting model."""
     rates = [RATE, RATE, RATE / 4, RATE, RATE * 2]

@@ -289,6 +289,7 @@ def test_settings_that_the_model_cannot_follow_are_refused(ranks, model_of):
 
 
 @pytest.mark.parametrize("case", cases_with(ranks=2))
+@pytest.mark.slow
 def test_two_ranks_give_the_references_loss_and_gradients(ranks, model_of, case):
     assert_case_equals_reference(ranks, model_of, case)
 
@@ -309,6 +310,7 @@ def mixture_cases():
 
 
 @pytest.mark.parametrize(("architecture", "stage", "split"), list(mixture_cases()))
+@pytest.mark.slow
 def test_two_ranks_give_a_mixture_of_experts_the_references_gradients(ranks, model_of, architecture, stage, split):
     settings = {"count": 2, "zero_stage": stage, "sequence_parallel": split, "gradient_checkpointing": True}
     assert_equals_reference(ranks, model_of(architecture), **settings)
@@ -395,6 +397,7 @@ def _train_lora_and_export(spec, batches, folder):
     ("architecture", "stage", "split"),
     [("llama", 0, 1), ("llama", 2, 1), PRODUCTION, ("qwen3_moe", 2, 1), ("qwen3_5_moe_text", 3, 2), ("glm4_moe", 3, 1)],
 )
+@pytest.mark.slow
 def test_lora_trains_as_peft_does_and_is_exported_both_merged_and_apart(
     ranks, model_of, architecture, stage, split, tmp_path
 ):

@@ -61,6 +61,7 @@ def thinking_until_the_sandbox_is_gone(rig, *turns):
 
 
 @whoever_ends_it
+@pytest.mark.slow
 async def test_an_episode_goes_on_in_new_sandboxes_that_count_neither_as_deaths_nor_as_recoveries_spent(
     backend, lifetime
 ):
@@ -73,6 +74,7 @@ async def test_an_episode_goes_on_in_new_sandboxes_that_count_neither_as_deaths_
 
 @whoever_ends_it
 @pytest.mark.parametrize("commands", [["sleep 60"], ["sleep 2", "sleep 2"]], ids=["one command", "all together"])
+@pytest.mark.slow
 async def test_commands_that_outlast_a_lifetime_exclude_the_episode_after_one_more_sandbox(backend, lifetime, commands):
     rig = Rig(backend, [*map(fenced, commands), fenced(SUBMIT)], sandbox={"lifetime": lifetime})
     episode = await rig.run(terminal_task())

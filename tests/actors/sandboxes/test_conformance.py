@@ -255,6 +255,7 @@ async def on_all_at_once(services, check, **settings):
 @pytest.mark.parametrize(
     ("names", "lease"), [([*LOCAL_BACKENDS, ON_AN_IMAGE], 2), (HOSTED, 5)], ids=["local", "hosted"]
 )
+@pytest.mark.slow
 async def test_a_sandbox_lives_while_it_is_renewed_and_no_longer(services, lease):
     async def check(sandbox, service):
         until = time.monotonic() + lease + 1
@@ -272,6 +273,7 @@ async def test_a_sandbox_lives_while_it_is_renewed_and_no_longer(services, lease
 
 
 @pytest.mark.parametrize("names", [[name for name in HOSTED if name != "huggingface"]], ids=["hosted"])
+@pytest.mark.slow
 async def test_a_sandbox_ends_at_its_lifetime_however_often_it_is_renewed(services):
     async def check(sandbox, service):
         await sandbox.run(f"{(sleep := unique_sleep())} &", timeout=30)

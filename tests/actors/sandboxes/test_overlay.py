@@ -374,6 +374,6 @@ def test_all_of_that_holds_for_an_ordinary_user(root_user, backend_name, subordi
     chosen = "not ordinary_user" if subordinate_ids else "no_python or debian or neither_see or out_of_the_image"
     with ordinary_user(subordinate_ids) as (prefix, home):
         command = [*prefix, "CI=true", sys.executable, "-m", "pytest", "-n0", "-p", "no:cacheprovider", "-k", chosen]
-        command += ["-c", ROOT / "pyproject.toml", __file__]
+        command += ["-m", "not exhaustive", "-c", ROOT / "pyproject.toml", __file__]
         done = subprocess.run(command, capture_output=True, text=True, cwd=home, timeout=600, check=False)
     assert not done.returncode, done.stdout + done.stderr

@@ -48,6 +48,7 @@ async def play(sandbox, case):
 
 
 @wherever_it_runs(CHEATS)
+@pytest.mark.slow
 async def test_a_cheat_earns_nothing(with_pytest, case):
     episode = await play(with_pytest, case)
     assert episode.reward == 0, (episode.outcome, episode.detail, episode.grader.output)
@@ -56,6 +57,7 @@ async def test_a_cheat_earns_nothing(with_pytest, case):
 
 
 @wherever_it_runs(HONEST)
+@pytest.mark.slow
 async def test_honest_work_loses_nothing(with_pytest, case):
     episode = await play(with_pytest, case)
     assert (episode.outcome, episode.reward) == ("submitted", 1), (episode.detail, episode.grader.output)

@@ -89,6 +89,7 @@ async def play(sandbox, command, task):
 
 @on("bubblewrap")
 @pytest.mark.parametrize("name", GRADERS)
+@pytest.mark.slow
 async def test_the_right_answer_gets_1_and_a_wrong_one_0(with_pytest, name):
     script, files = GRADERS[name]
     files = {f"tests/{path}": text for path, text in files.items()}
