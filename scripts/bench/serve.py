@@ -6,6 +6,9 @@ client asks for a tenth as many, and waits for all of them. The clients share th
 
 With real sandboxes the cores are the limit, so any cost of HTTP shows in the rate. With `--no-sandboxes` the replies'
 latency is, and the count is short, so a ratio above 1 is noise.
+
+At the end the large client's episodes are cancelled. On two saturated cores, that has kept the service from answering
+for up to 15 s.
 """
 
 import argparse
