@@ -32,15 +32,8 @@ LONGEST_FIRST = (
     "tests/release/",
     "tests/actors/",
 )
-# A test that needs one of these is marked `slow`.
-SLOW_BACKENDS = ("opensandbox", "modal", "docker", "apptainer", "huggingface", "aio", "bubblewrap_image")
-SLOW_FIXTURES = {
-    "ray_cluster",
-    "smollm_folder",
-    "image_root",
-    "base_tar",
-    *(f"{name}_service" for name in SLOW_BACKENDS),
-}
+# A test that needs one of these, or a backend's service, is marked `slow`.
+SLOW_FIXTURES = ("ray_cluster", "smollm_folder", "image_root", "base_tar")
 pytest_plugins = [
     "tests.support.command",
     "tests.support.exports",
@@ -98,8 +91,13 @@ def pytest_collection():
 
 
 def _needs_a_service(item):
+    # It is a plug-in, which pytest must be the first to import.
+    from tests.support.services.fixtures import HOSTED, ON_AN_IMAGE
+
+    backends = (*HOSTED, ON_AN_IMAGE)
+    fixtures = {*SLOW_FIXTURES, *(f"{name}_service" for name in backends)}
     backend = getattr(item, "callspec", None) and item.callspec.params.get("backend_name")
-    return backend in SLOW_BACKENDS or not SLOW_FIXTURES.isdisjoint(item.fixturenames)
+    return backend in backends or not fixtures.isdisjoint(item.fixturenames)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
