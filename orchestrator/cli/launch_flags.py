@@ -196,6 +196,7 @@ def add_node_flags(node: ArgumentParser) -> None:
     summary = "a bash command for the first replica; several run side by side"
     node.add_argument("-c", dest="commands", metavar="CMD", required=True, action="append", help=summary)
     _flag(node, "--sweep", "RUN", "a run folder whose sandboxes are destroyed at the end; may be repeated", **_REPEATED)
+    _flag(node, "--config-text", "TOML", "a config, which the commands find in the file $SANDLOOP_CONFIG")
     _switch(node, "--podman", "start Podman's service on this node, for the docker backend")
     _flag(node, "--wait-for-nodes", "S", "how long the cluster may take to form", type=_seconds, default="30m")
     _flag(node, "--grace", "S", "how long the commands may take to end after a signal", type=_seconds, default="7m")

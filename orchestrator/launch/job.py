@@ -127,12 +127,10 @@ class Job:
     def command(self, node_flags: Sequence[str] = ()) -> str:
         """For any POSIX shell, on every node."""
         node = ["sandloop", "launch", "node", "--grace", str(self.grace), *node_flags]
+        node.append(f"--config-text={self.draft.toml}")
         for name, folder in self.runs().items():
             node += [f"--sweep={folder}", "-c", self._run_command(name, folder)]
-        command = (
-            "set -e\nSANDLOOP_CONFIG=$(mktemp)\nexport SANDLOOP_CONFIG\n"
-            f'printf %s {shlex.quote(self.draft.toml)} > "$SANDLOOP_CONFIG"\nexec {shlex.join(node)}\n'
-        )
+        command = f"exec {shlex.join(node)}\n"
         size = len(command.encode(errors="replace"))
         if size > _MAX_COMMAND:
             raise BadInputError(f"The config makes a command of {size:,} bytes; the limit is {_MAX_COMMAND:,}.")

@@ -51,6 +51,7 @@ class NodeSettings:
     podman: bool
     wait_for_nodes: float
     grace: float
+    config_text: str | None = None
 
 
 def _way_to(ip: str, port: int) -> str | None:
@@ -77,10 +78,14 @@ class Node:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Unless under nohup.
             signal.signal(signal.SIGHUP, self._note_signal)
         with ExitStack() as stack:
-            sockets = stack.enter_context(tempfile.TemporaryDirectory(prefix="sandloop-node-"))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sandloop-node-")))
             stack.callback(lambda: end(self._services, _SERVICE_GRACE))
+            if self._settings.config_text is not None:
+                config = folder / "config.toml"
+                config.write_text(self._settings.config_text, encoding="utf-8")
+                os.environ["SANDLOOP_CONFIG"] = str(config)
             if self._settings.podman:
-                self._start_podman(Path(sockets, "podman.sock"))
+                self._start_podman(folder / "podman.sock")
             if replica and replica.count > 1:
                 os.environ.update(_RAY_DEFAULTS | ray_token() | dict(os.environ))
                 head_ip = self._await(replica.leader_ip, f"the name {replica.leader} was not found")

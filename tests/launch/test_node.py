@@ -47,6 +47,14 @@ def test_the_command_gets_its_words_and_gives_the_node_its_status(tmp_path):
     assert (tmp_path / "got").read_text() == AWKWARD
 
 
+def test_the_config_is_a_file_for_as_long_as_the_commands_run(tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    node = ["sandloop", "launch", "node", f"--config-text={AWKWARD}"]
+    run(*node, "-c", 'cp "$SANDLOOP_CONFIG" got; exit 3', cwd=tmp_path, status=3, TMPDIR=temporary)
+    assert (tmp_path / "got").read_text() == AWKWARD
+    assert list(temporary.iterdir()) == []
+
+
 def test_commands_run_side_by_side_and_either_fails_the_job(tmp_path):
     first = "touch first; until [ -e second ]; do sleep 0.1; done; sleep 0.5; touch finished"
     second = "until [ -e first ]; do sleep 0.1; done; touch second; exit 3"

@@ -28,7 +28,12 @@ _NOT_INHERITED = ("BEAKER_", "OPEN_SANDBOX_", "MODAL_", "DOCKER", "WANDB_", "RAY
 _RECORDER = r"""#!/bin/bash
 [[ $1 == launch ]] || { cp "$2" config.toml; printf '%s\0' "$@" > "run-$(ls | wc -l)"; exit; }
 printf '%s\0' "$@" > node
-while (($#)); do [[ $1 != -c ]] || bash -c "$2"; shift; done
+export SANDLOOP_CONFIG=$PWD/sent.toml
+while (($#)); do
+  [[ $1 != --config-text=* ]] || printf %s "${1#*=}" > "$SANDLOOP_CONFIG"
+  [[ $1 != -c ]] || bash -c "$2"
+  shift
+done
 """
 
 

@@ -100,7 +100,12 @@ def node(arguments: Namespace, overrides: Overrides) -> Result:
             f"--{next(iter(overrides))}: `launch node` takes no settings. Put them in the command after -c."
         )
     settings = NodeSettings(
-        arguments.commands, arguments.sweep, arguments.podman, arguments.wait_for_nodes, arguments.grace
+        commands=arguments.commands,
+        sweeps=arguments.sweep,
+        podman=arguments.podman,
+        wait_for_nodes=arguments.wait_for_nodes,
+        grace=arguments.grace,
+        config_text=arguments.config_text,
     )
     status = Node(settings).run()
     return Result({"status": status}, f"This node ends with status {status}.", ok=not status, failure_status=status)
