@@ -1,8 +1,8 @@
 """Fetches the wheels that scripts/gpu_check.py needs on a Linux machine with PyTorch and no network.
 
-Run it where pip works. It follows pip's own configuration. It fills numbered subfolders, in case you can upload only so
-much at once. Python 3.12 gets three, of about 39, 49 and 28 MiB, and the last two are only for tilelang. The checkout
-adds 6 MiB.
+Run it on a machine with `packaging`, where pip works. It follows pip's own configuration. It fills numbered subfolders,
+in case you can upload only so much at once. Python 3.12 gets three, of about 39, 49 and 28 MiB, and the last two are
+only for tilelang. The checkout adds 6 MiB.
 """
 
 import argparse
@@ -12,9 +12,28 @@ from pathlib import Path
 from gpu_checks import staging
 from gpu_checks.plan import ROOT, CannotCheckError
 
+NEXT_STEPS = """The GPU machine needs Python 3.11 or later, pip, torch, triton and NumPy.
+Copy the folders and the checkout there, and run:
+
+python3 scripts/gpu_check.py --wheels build/wheels
+
+The wheels are installed under build/ and stay there, so the folders can arrive one at a time. If a command may take
+only ten minutes, send one folder with each of these:
+
+python3 scripts/gpu_check.py --wheels build/wheels --total-time 570 attention gradients/plain gradients/liger \\
+    resume learning
+python3 scripts/gpu_check.py --wheels build/wheels --total-time 570 speed/qwen3-4b-16k speed/qwen3-4b-64k
+python3 scripts/gpu_check.py --wheels build/wheels --total-time 570 gradients/liger-fla speed/qwen3.5-4b-16k \\
+    gradients/fla
+"""
+
+
+class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    """Shows the defaults, and keeps the commands on their own lines."""
+
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(description=__doc__, epilog=NEXT_STEPS, formatter_class=HelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "build/wheels", help="a new or empty folder")
     parser.add_argument("--python", default="3.12", help="that machine's version of Python")
     parser.add_argument("--processor", default="x86_64", choices=["x86_64", "aarch64"], help="that machine's")

@@ -210,7 +210,9 @@ def test_the_manuals_commands_run_and_its_short_ones_cover_every_part(checkout):
     for part in PARTS:
         checkout.replace_stage(part.stage, "pass")
     (checkout.root / f"build/gpu-check-{sys.implementation.cache_tag}").mkdir(parents=True)
-    commands = re.findall(r"^python3 scripts/gpu_check.py([^#\n]*)", MANUAL, re.MULTILINE)
+    staging_help = subprocess.check_output([sys.executable, ROOT / "scripts/gpu_check_wheels.py", "--help"], text=True)
+    text = MANUAL + staging_help.replace("\\\n", "")
+    commands = re.findall(r"^python3 scripts/gpu_check.py([^#\n]*)", text, re.MULTILINE)
     for number, command in enumerate(commands):
         output = [] if "--total-time" in command else ["--output", f"{number}.json"]
         code, printed = checkout.check(*command.split(), *ON_A_CPU, *output)

@@ -1,7 +1,7 @@
 """The manual's example of a user's own backend, on a service that runs commands in namespaces."""
 
 import itertools
-import re
+import shutil
 import sys
 import uuid
 from types import SimpleNamespace
@@ -46,8 +46,7 @@ class Acme(BoxService):
 
 @pytest.fixture
 async def acme(root_user, tmp_path, monkeypatch):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sandboxes.md").read_text(), re.DOTALL)
-    (tmp_path / "acme_backend.py").write_text(example)
+    shutil.copy(ROOT / "docs/examples/own-environment/more/acme_backend.py", tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     service = Acme()
     monkeypatch.setitem(sys.modules, "acme", SimpleNamespace(sandboxes=service, QuotaError=QuotaError))
