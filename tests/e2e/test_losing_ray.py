@@ -65,18 +65,22 @@ def endless(tmp_path, scripted):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "gcs_signal",
-    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.exhaustive)],
-    ids=["killed GCS", "frozen GCS"],
+    ("gcs_signal", "raylet_signals"),
+    [
+        pytest.param(signal.SIGKILL, [signal.SIGSTOP], id="killed GCS"),
+        pytest.param(signal.SIGSTOP, [signal.SIGKILL, signal.SIGSTOP], id="frozen GCS", marks=pytest.mark.exhaustive),
+    ],
 )
-async def test_a_run_resumes_by_itself_after_losing_its_gcs_and_then_its_raylet_twice(tmp_path, endless, gcs_signal):
+async def test_a_run_resumes_by_itself_after_losing_its_gcs_and_then_its_raylet(
+    tmp_path, endless, gcs_signal, raylet_signals
+):
     with Run(tmp_path, "train", settings=endless) as run:
         await eventually(lambda: run.events("run_started"), 180)
         done, start = await strike(run, "gcs_server", gcs_signal)
         assert start["step"] >= done >= 1, run.stderr
         assert "Ray's GCS has" in run.events("ray_lost")[0]["error"]
 
-        for number in (signal.SIGKILL, signal.SIGSTOP):
+        for number in raylet_signals:
             _, later = await strike(run, "raylet", number)
             assert later["step"] >= start["step"]
         assert "Ray's raylet has been frozen" in run.stderr
@@ -84,7 +88,8 @@ async def test_a_run_resumes_by_itself_after_losing_its_gcs_and_then_its_raylet_
         await eventually(lambda: last_step(run) > later["step"], 400)
         run.process.terminate()
         run.finish(128 + signal.SIGTERM)
-    assert len(run.events("run_started")) == 4 and "Traceback" not in run.stderr and not run.processes()
+    assert len(run.events("run_started")) == 2 + len(raylet_signals)
+    assert "Traceback" not in run.stderr and not run.processes()
     assert [row["training_step"] for row in run.metrics] == list(range(1, last_step(run) + 1))
     assert all(row["reward"] == ("42" in row["turns"][0]["command"]) for row in run.episodes("step-*"))
     tasks = [task for _, task in {(row["group_id"], row["task_id"]) for row in run.episodes("step-*")}]

@@ -156,6 +156,24 @@ def test_a_run_goes_to_two_learners_and_back_and_from_zero_3_to_0_and_can_then_b
 
 
 @pytest.mark.slow
+async def test_a_run_that_is_killed_in_mid_checkpoint_resumes_from_the_one_before(joined, tmp_path, scripted):
+    settings = scripted | {"tasks.path": write_task_folders(tmp_path / "many", count=200), "eval.every": 0}
+    settings |= {"run.steps": 8, "checkpoint.every": 1, "engine.latency": 0.3, "pool.workers": 1}
+    settings["grpo.sampler"] = "shuffled"  # So that a task which comes twice shows a fault.
+    with Run(tmp_path, "train", settings=settings) as run:
+        await eventually(lambda: run.events("checkpoint_saved"), 180)
+        await eventually(lambda: freeze_in_mid_checkpoint(run), 180, every=0.001)
+        kill_at_once(run.processes())
+    assert any(run.dir.glob("checkpoints/.partial-*"))
+    saved = max(int(path.name.removeprefix("step-")) for path in run.dir.glob("checkpoints/step-*"))
+
+    Run(tmp_path, "train", settings=settings).finish()
+    assert run.events("run_started")[1]["step"] == saved < 8
+    assert sorted(path.name for path in run.dir.glob("checkpoints/*")) == ["step-000007", "step-000008"]
+    assert_each_task_once(run, 8)
+
+
+@pytest.mark.exhaustive  # In CI, the test above, the soak and test_cluster.py kill the same processes.
 async def test_a_run_survives_the_killing_of_sandboxes_a_worker_an_engine_a_learner_and_its_driver(
     tmp_path, scripted, sandloop
 ):

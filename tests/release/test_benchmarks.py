@@ -80,10 +80,14 @@ CASES = {
         r'"step_speedup": \d.*"time_to_reward_speedup": \d',
     ),
 }
+# Even at their smallest, these take as long as all the others together.
+HEAVY = ("backends", "cache", "engine", "learner", "vs_trl")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.exhaustive if name in HEAVY else pytest.mark.slow) for name in BENCHMARKS],
+)
 def test_it_runs_to_its_end(name, request, tmp_path, tiny_model):
     case = CASES[name]
     for fixture in case.fixtures.split():
