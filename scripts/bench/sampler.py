@@ -6,6 +6,9 @@ the step that was evaluated, whether it was trained or not.
 Of those 96 tasks, a third are too easy for the model and a third are out of its reach. It evaluates every second step.
 The way `told` draws only tasks like the middle third, which shows the most that a sampler could save. The way
 `no-pilots` shows what the pilots add.
+
+Much of what the default spends beyond `told` goes to tasks that the model solves once in 30 tries, which look just like
+those that are out of reach.
 """
 
 import argparse

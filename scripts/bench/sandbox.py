@@ -4,7 +4,8 @@ Episodes of few and of many commands are played by the scripted engine. Their di
 with its digest. The rest is that of creating, setting up, grading and destroying.
 
 The baseline for `--against` is `bench_sandbox.py` in a checkout of commit 0296115, which kept only the shell's folder
-and exported variables between commands.
+and exported variables between commands. In a profile of a command that cost 5.3 ms, carrying the shell's whole state
+over took 2 ms, the start of bash 1.5 ms, and the worker 1.1 ms.
 """
 
 import argparse

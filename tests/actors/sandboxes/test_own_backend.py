@@ -46,7 +46,7 @@ class Acme(BoxService):
 
 @pytest.fixture
 async def acme(root_user, tmp_path, monkeypatch):
-    shutil.copy(ROOT / "docs/examples/own-environment/more/acme_backend.py", tmp_path)
+    shutil.copy(ROOT / "docs/examples/acme_backend.py", tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     service = Acme()
     monkeypatch.setitem(sys.modules, "acme", SimpleNamespace(sandboxes=service, QuotaError=QuotaError))
