@@ -45,7 +45,8 @@ def follow_the_readme(name, tmp_path, cases=(), replacements=()):
 
 
 def test_each_example_is_tested_and_its_links_lead_somewhere():
-    assert {folder.name for folder in EXAMPLES.iterdir()} == {*SCRIPTED, "http-trainer"}
+    # tests/actors/sandboxes/test_own_backend.py runs the backend.
+    assert {path.name for path in EXAMPLES.iterdir()} == {*SCRIPTED, "http-trainer", "acme_backend.py"}
     for page in EXAMPLES.glob("*/README.md"):
         assert all((page.parent / target).exists() for target in re.findall(r"\]\(([^)#]+)", page.read_text()))
 
