@@ -15,3 +15,10 @@ def scripted(tmp_path, tiny_model):
         "grpo.samples_per_prompt": 4,
         "run.steps": 3,
     }
+
+
+@pytest.fixture
+def unrepeated(tmp_path, scripted):
+    """Settings under which no task is drawn twice, so that one which comes twice shows a fault."""
+    tasks = write_task_folders(tmp_path / "many", count=200)
+    return scripted | {"tasks.path": tasks, "eval.every": 0, "grpo.sampler": "shuffled"}

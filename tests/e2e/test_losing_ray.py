@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.processes import eventually, running, unique_sleep
 from tests.support.runs import Run
-from tests.support.tasks import fenced, write_task_folders
+from tests.support.tasks import fenced
 
 CLUSTER = """
 import sys, ray
@@ -56,11 +56,9 @@ async def strike(run, name, number):
 
 
 @pytest.fixture
-def endless(tmp_path, scripted):
+def endless(unrepeated):
     """It goes on until it is stopped, and no checkpoint falls due."""
-    settings = {"tasks.path": write_task_folders(tmp_path / "many", count=200), "eval.every": 0, "pool.workers": 1}
-    settings["grpo.sampler"] = "shuffled"  # So that a task which comes twice shows a fault.
-    return scripted | settings | {"run.steps": 40, "engine.latency": 0.5, "grpo.async_steps": 0}
+    return unrepeated | {"pool.workers": 1, "run.steps": 40, "engine.latency": 0.5, "grpo.async_steps": 0}
 
 
 @pytest.mark.slow

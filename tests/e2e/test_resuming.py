@@ -16,7 +16,7 @@ from tests.support.history import assert_each_task_once, assert_whole_history
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.processes import eventually, kill_at_once, processes_of_sandboxes, signal_all
 from tests.support.runs import SANDLOOP, Run, json_lines, offline_wandb_history
-from tests.support.tasks import SUBMIT, fenced, write_task_folders
+from tests.support.tasks import SUBMIT, fenced
 
 
 def actor(run, name):
@@ -156,10 +156,8 @@ def test_a_run_goes_to_two_learners_and_back_and_from_zero_3_to_0_and_can_then_b
 
 
 @pytest.mark.slow
-async def test_a_run_that_is_killed_in_mid_checkpoint_resumes_from_the_one_before(joined, tmp_path, scripted):
-    settings = scripted | {"tasks.path": write_task_folders(tmp_path / "many", count=200), "eval.every": 0}
-    settings |= {"run.steps": 8, "checkpoint.every": 1, "engine.latency": 0.3, "pool.workers": 1}
-    settings["grpo.sampler"] = "shuffled"  # So that a task which comes twice shows a fault.
+async def test_a_run_that_is_killed_in_mid_checkpoint_resumes_from_the_one_before(joined, tmp_path, unrepeated):
+    settings = unrepeated | {"run.steps": 8, "checkpoint.every": 1, "engine.latency": 0.3, "pool.workers": 1}
     with Run(tmp_path, "train", settings=settings) as run:
         await eventually(lambda: run.events("checkpoint_saved"), 180)
         await eventually(lambda: freeze_in_mid_checkpoint(run), 180, every=0.001)
@@ -175,11 +173,10 @@ async def test_a_run_that_is_killed_in_mid_checkpoint_resumes_from_the_one_befor
 
 @pytest.mark.exhaustive  # In CI, the test above, the soak and test_cluster.py kill the same processes.
 async def test_a_run_survives_the_killing_of_sandboxes_a_worker_an_engine_a_learner_and_its_driver(
-    tmp_path, scripted, sandloop
+    tmp_path, unrepeated, sandloop
 ):
-    settings = scripted | {"tasks.path": write_task_folders(tmp_path / "many", count=200), "eval.every": 0}
-    settings |= {"run.steps": 16, "checkpoint.every": 3, "engine.latency": 0.6, "learner.count": 2, "pool.workers": 2}
-    settings["grpo.sampler"] = "shuffled"  # So that a task which comes twice shows a fault.
+    settings = unrepeated | {"run.steps": 16, "checkpoint.every": 3, "engine.latency": 0.6}
+    settings |= {"learner.count": 2, "pool.workers": 2}
     with Run(tmp_path, "train", settings=settings) as run:
         await eventually(lambda: steps_done(run) >= 1, 180)
         run_id = run.events("run_started")[0]["run_id"]
